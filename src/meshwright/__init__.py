@@ -1,0 +1,44 @@
+"""See what a JAX program copies, sends and keeps on many devices, from a laptop.
+
+Names load on first use, so that `import meshwright` does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshwright.hardware.chips import Chip as Chip
+    from meshwright.hardware.target import Target as Target
+    from meshwright.model.collective import Collective as Collective
+    from meshwright.model.errors import MeshwrightError as MeshwrightError
+    from meshwright.model.finding import Finding as Finding
+    from meshwright.model.source import Source as Source
+
+_HOMES = {
+    "Chip": "hardware.chips",
+    "Target": "hardware.target",
+    "Collective": "model.collective",
+    "MeshwrightError": "model.errors",
+    "Finding": "model.finding",
+    "Source": "model.source",
+}
+_SUBMODULES = ("distributed", "testing")
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = getattr(importlib.import_module(f"meshwright.{_HOMES[name]}"), name)
+    elif name in _SUBMODULES:
+        value = importlib.import_module(f"meshwright.{name}")
+    elif name == "__version__":
+        value = importlib.import_module("importlib.metadata").version("meshwright")
+    else:
+        raise AttributeError(f"module 'meshwright' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from meshwright.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Every private JAX import and every difference between JAX versions."""

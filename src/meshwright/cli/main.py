@@ -1,0 +1,56 @@
+"""Parse the command line, run the subcommand, and turn failures into exit statuses."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+import meshwright
+from meshwright.cli import commands
+from meshwright.model.errors import MeshwrightError
+
+COULD_NOT_DO_THE_JOB = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="meshwright",
+        description="See what a JAX program copies, sends and keeps on many devices.",
+        epilog="Exit status: 0 fine, 1 errors found, 2 could not do the job.",
+    )
+    parser.add_argument("--version", action="version", version=meshwright.__version__)
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+        about = command.__doc__ or ""
+        subparser = subparsers.add_parser(
+            found.name,
+            help=about.partition("\n")[0],
+            description=about,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.configure(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(argv)
+    try:
+        return options.run(options)
+    except MeshwrightError as error:
+        from meshwright.render.terminal import print_error
+
+        print_error(error)
+        return COULD_NOT_DO_THE_JOB
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more on exit, which would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED

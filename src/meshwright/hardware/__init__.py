@@ -1,0 +1,1 @@
+"""Chips as data, and the machines that are built from them."""

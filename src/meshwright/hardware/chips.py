@@ -1,0 +1,46 @@
+"""What one chip can do.
+
+The figures come from JAX's `tpu_info.py`, "How to Scale Your Model" (jax-ml/scaling-book) and the
+vendors' data sheets. They are peak figures, not measurements.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GIB = 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    """One device. Rates are per second, and links are counted one way.
+
+    `flops` is for bfloat16. `torus_dims` is the number of dimensions in which chips are wired to
+    their neighbours, or 0 where a switch joins the chips of a host. `network_bandwidth` is a
+    chip's share of the link between hosts (between slices, on a TPU). `memory_bytes` is None
+    where there is no fixed limit.
+    """
+
+    name: str
+    platform: Literal["cpu", "tpu", "gpu"]
+    flops: float
+    memory_bytes: int | None
+    memory_bandwidth: float
+    link_bandwidth: float
+    torus_dims: int
+    per_host: int
+    network_bandwidth: float
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        # Simulated CPU devices have no true figures. These are nominal, for one core.
+        Chip("cpu", "cpu", 5e10, None, 1e10, 5e9, 0, 2**20, 5e9),
+        Chip("v4", "tpu", 2.75e14, 32 * GIB, 1.23e12, 4.5e10, 3, 4, 6.25e9),
+        Chip("v5e", "tpu", 1.97e14, 16 * GIB, 8.2e11, 4.5e10, 2, 8, 3.125e9),
+        Chip("v5p", "tpu", 4.59e14, 96 * GIB, 2.46e12, 9e10, 3, 4, 6.25e9),
+        Chip("v6e", "tpu", 9.2e14, 32 * GIB, 1.64e12, 9e10, 2, 8, 1.25e10),
+        Chip("a100", "gpu", 3.12e14, 80 * 10**9, 2.0e12, 3e11, 0, 8, 2.5e10),
+        Chip("h100", "gpu", 9.9e14, 80 * 10**9, 3.35e12, 4.5e11, 0, 8, 5e10),
+    )
+}

@@ -1,0 +1,44 @@
+"""Output files that are whole or absent."""
+
+import os
+import secrets
+from pathlib import Path
+
+from meshwright.model.errors import MeshwrightError
+
+_FIX = "name a file in a folder that exists and that you can write to"
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse a hopeless path before minutes of work go into its contents."""
+    file = Path(path)
+    if file.is_dir():
+        raise MeshwrightError(f"cannot write {file}: it is a folder", _FIX)
+    if not file.absolute().parent.is_dir():
+        raise MeshwrightError(f"cannot write {file}: there is no folder {file.parent}", _FIX)
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    """Replace `path` with `text`. A failure leaves the old file as it was."""
+    require_writable(path)
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # a pipe or device cannot be renamed
+            Path(path).write_text(text, encoding="utf-8")
+        else:
+            _replace(Path(path).resolve(), text)
+    except OSError as error:
+        raise MeshwrightError(f"cannot write {path}: {error.strerror}", _FIX) from None
+
+
+def _replace(file: Path, text: str) -> None:
+    draft = file.with_name(f".meshwright-{secrets.token_hex(6)}")
+    try:
+        with draft.open("x", encoding="utf-8") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if file.exists():
+            draft.chmod(file.stat().st_mode)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
