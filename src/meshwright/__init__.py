@@ -9,6 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshwright.hardware.chips import Chip as Chip
     from meshwright.hardware.target import Target as Target
+    from meshwright.mesh.cast import mesh_cast as mesh_cast
+    from meshwright.mesh.construction import AxisType as AxisType
+    from meshwright.mesh.construction import AxisTypes as AxisTypes
+    from meshwright.mesh.construction import abstract_mesh as abstract_mesh
+    from meshwright.mesh.construction import make_mesh as make_mesh
+    from meshwright.mesh.context import use_mesh as use_mesh
     from meshwright.model.collective import Collective as Collective
     from meshwright.model.errors import MeshwrightError as MeshwrightError
     from meshwright.model.finding import Finding as Finding
@@ -21,6 +27,12 @@ _HOMES = {
     "MeshwrightError": "model.errors",
     "Finding": "model.finding",
     "Source": "model.source",
+    "AxisType": "mesh.construction",
+    "AxisTypes": "mesh.construction",
+    "make_mesh": "mesh.construction",
+    "abstract_mesh": "mesh.construction",
+    "use_mesh": "mesh.context",
+    "mesh_cast": "mesh.cast",
 }
 _SUBMODULES = ("distributed", "testing")
 

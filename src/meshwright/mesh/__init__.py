@@ -1,0 +1,1 @@
+"""Meshes whose axes have types: making one, making it current, and casting between them."""

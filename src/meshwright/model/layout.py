@@ -1,0 +1,82 @@
+"""Which mesh axes split which dimensions of an array, and how to write that down."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+#: Mesh axes, major to minor.
+Axes = tuple[str, ...]
+#: The axes that split each dimension. A dimension with none is whole on every device.
+Layout = tuple[Axes, ...]
+#: The size of each mesh axis, in the mesh's order.
+AxisSizes = Mapping[str, int]
+
+
+def whole(rank: int) -> Layout:
+    return ((),) * rank
+
+
+def layout_of(spec: Any, rank: int) -> Layout:
+    """A `PartitionSpec` as a layout. An unconstrained dimension counts as whole."""
+    dims = tuple(
+        part if isinstance(part, tuple) else (part,) if isinstance(part, str) else ()
+        for part in spec.partitions[:rank]
+    )
+    return dims + whole(rank - len(dims))
+
+
+def partitions(layout: Layout) -> tuple[Any, ...]:
+    """The arguments of the `PartitionSpec` for a layout."""
+    return tuple(axes[0] if len(axes) == 1 else axes or None for axes in layout)
+
+
+def axes_in(layout: Iterable[Axes]) -> Axes:
+    return tuple(axis for axes in layout for axis in axes)
+
+
+def only(layout: Layout, kept: Iterable[str]) -> Layout:
+    """`layout` without the axes that are not `kept`."""
+    keep = set(kept)
+    return tuple(tuple(axis for axis in axes if axis in keep) for axes in layout)
+
+
+def ways(axes: Iterable[str], sizes: AxisSizes) -> int:
+    """The number of shards that these axes make together."""
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def local_shape(shape: Sequence[int], layout: Layout, sizes: AxisSizes) -> tuple[int, ...]:
+    """One device's share, padded where the axes do not divide a dimension."""
+    return tuple(-(-size // ways(axes, sizes)) for size, axes in zip(shape, layout, strict=True))
+
+
+def fitted(layout: Layout, shape: Sequence[int], sizes: AxisSizes) -> Layout:
+    """`layout` less each axis that is unknown, is used again, or does not divide its dimension."""
+    seen: set[str] = set()
+    dims = []
+    for axes, size in zip(layout, shape, strict=True):
+        kept: Axes = ()
+        for axis in axes:
+            if axis in sizes and axis not in seen and size % ways((*kept, axis), sizes) == 0:
+                kept += (axis,)
+                seen.add(axis)
+        dims.append(kept)
+    return tuple(dims)
+
+
+def format_spec(layout: Layout) -> str:
+    """A layout as code, such as "P('x', None)"."""
+    return "P(" + ", ".join(map(repr, partitions(layout))) + ")" if any(layout) else "P()"
+
+
+def format_type(dtype: str, shape: Sequence[int], layout: Layout, varying: Axes = ()) -> str:
+    """JAX's notation, such as "f32[8@x,4]" or "f32[2,4]{V:x}"."""
+    dims = (
+        f"{size}@{format_axes(axes)}" if axes else str(size)
+        for size, axes in zip(shape, layout, strict=True)
+    )
+    return f"{dtype}[{','.join(dims)}]" + (f"{{V:{format_axes(varying)}}}" if varying else "")
+
+
+def format_axes(axes: Axes) -> str:
+    return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
