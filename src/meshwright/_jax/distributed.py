@@ -1,0 +1,175 @@
+"""The private side of `jax.distributed`: its client, its start and its end.
+
+JAX is imported inside the functions, since a script may set JAX's variables after importing us.
+"""
+
+import ctypes
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class Store:
+    """The coordination service's keys and barriers. Outcomes that are expected do not raise.
+
+    Every method blocks without seeing Ctrl-C, and for ever if rank 0 is stopped.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def put(self, key: str, value: bytes) -> bool:
+        """Set `key`, unless it is set: then return False."""
+        outcome = _attempt("ALREADY_EXISTS", self._client.key_value_set_bytes, key, value)
+        return outcome is not _REFUSED
+
+    def get(self, key: str, seconds: float = 0) -> bytes | None:
+        """The value of `key`, or None if it is still not set after `seconds`."""
+        if seconds:
+            wait = self._client.blocking_key_value_get_bytes
+            value = _attempt("DEADLINE_EXCEEDED", wait, key, int(seconds * 1000))
+        else:
+            value = _attempt("NOT_FOUND", self._client.key_value_try_get_bytes, key)
+        return None if value is _REFUSED else value
+
+    def folder(self, key: str) -> dict[str, bytes]:
+        """The values below `key`, by the last part of their names."""
+        found = self._client.key_value_dir_get_bytes(key)
+        return {name.rpartition("/")[2]: value for name, value in found}
+
+    def count(self, key: str) -> int:
+        """Add one to `key`, and return the total."""
+        return self._client.key_value_increment(key, 1)
+
+    def delete(self, key: str) -> None:
+        """Remove `key` and all below it."""
+        self._client.key_value_delete(key)
+
+    def meet(self, name: str, seconds: float) -> bool:
+        """Whether all ranks came to the barrier in time. Late ranks get the same answer.
+
+        The service looks at its deadlines once a second, and never forgets a name.
+        """
+        wait = self._client.wait_at_barrier
+        return _attempt("DEADLINE_EXCEEDED", wait, name, int(seconds * 1000)) is not _REFUSED
+
+
+_REFUSED: Any = object()
+
+
+def _attempt(expected: str, method: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return method(*args)
+    except RuntimeError as error:
+        if str(error).startswith(expected):
+            return _REFUSED
+        raise
+
+
+def _state() -> Any:
+    from jax._src import distributed
+
+    return distributed.global_state
+
+
+def jax_imported() -> bool:
+    return sys.modules.get("jax") is not None
+
+
+def connection() -> tuple[Store, int, int] | None:
+    """The store, this process's rank and the process count, once `jax.distributed` has started."""
+    if not jax_imported() or (state := _state()).client is None:
+        return None
+    return Store(state.client), state.process_id, state.num_processes
+
+
+def backend_started() -> bool:
+    if not jax_imported():
+        return False
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def tracing() -> bool:
+    """Whether this thread is inside `jit`, `grad`, `vmap` or the like."""
+    if not jax_imported():
+        return False
+    from jax._src import core
+
+    return not core.trace_state_clean()
+
+
+def cluster_detected() -> bool:
+    """Whether JAX would find a cluster by itself. On a Cloud TPU this asks the metadata server."""
+    from jax._src.clusters import ClusterEnv
+
+    return any(
+        kind.name not in ("slurm", "ompi") and not kind.opt_in_only_method and kind.is_env_present()
+        for kind in ClusterEnv._cluster_types
+    )
+
+
+def intercept(
+    start: Callable[[Callable[..., None], dict[str, Any]], None],
+    stop: Callable[[Callable[[], None]], None],
+) -> None:
+    """Route JAX's start and end through `start(original, arguments)` and `stop(original)`.
+
+    The state object is patched, not the public functions, so it does not matter who has imported
+    those already. JAX's own exit handler comes this way too.
+    """
+    state = _state()
+    initialize, shutdown = state.initialize, state.shutdown
+    bind = inspect.signature(initialize).bind
+    state.initialize = lambda *args, **kwargs: start(initialize, bind(*args, **kwargs).arguments)
+    state.shutdown = lambda: stop(shutdown)
+
+
+def before_backend_starts(callback: Callable[[], None]) -> None:
+    from jax._src import xla_bridge
+
+    backends = xla_bridge.backends
+
+    @functools.wraps(backends)
+    def announced() -> Any:
+        if not xla_bridge.backends_are_initialized():
+            callback()
+        return backends()
+
+    xla_bridge.backends = announced
+
+
+def abandon() -> None:
+    """Let this process exit without waiting for the others. Harmless after a shutdown.
+
+    The client's destructor would wait in the exit barrier, so the objects are never freed.
+    """
+    state = _state()
+    for name in ("preemption_sync_manager", "client", "service"):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(state, name)))
+        setattr(state, name, None)
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Make gloo listen on `address`, not on whatever the host's name resolves to."""
+    import jax
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    def make_client() -> Any:
+        client = _state().client
+        if client is None or jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+            return xla_bridge.make_cpu_client()
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def survives_failures() -> bool:
+    """Whether the user asked JAX to carry on when a process dies."""
+    from jax._src import distributed
+
+    return distributed._ENABLE_RECOVERABILITY.value

@@ -1,0 +1,86 @@
+"""Run a script as several JAX processes on this host.
+
+  meshwright run -n 4 train.py --lr 0.1
+  meshwright run -n 2 --devices-per-process 4 -m package.module
+
+The processes meet on loopback. Each line of output starts with its rank. The first failure ends
+all of them, with exit status 1. On a cluster, start the same script with srun or mpiexec.
+"""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from meshwright.model.errors import MeshwrightError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "--processes", type=int, required=True, metavar="N", help="how many ranks to start")
+    add(
+        "--devices-per-process",
+        type=int,
+        metavar="N",
+        help="simulated CPU devices, or GPUs, for each rank (default: 1, or an equal share)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long a collective waits for the other ranks (default: 600)",
+    )
+    add(
+        "--grace",
+        type=float,
+        default=2.0,
+        metavar="SECONDS",
+        help="how long ranks get to finish after a failure or a signal (default: 2)",
+    )
+    add(
+        "--log-dir",
+        type=Path,
+        metavar="DIR",
+        help="also append each rank's output to DIR/rank-N.log",
+    )
+    add("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as in python -m")
+    add("program", metavar="PROGRAM", help="a Python script")
+    add("args", nargs=argparse.REMAINDER, metavar="...", help="the program's own arguments")
+
+
+def run(options: argparse.Namespace) -> int:
+    from meshwright.distributed.launcher.supervisor import launch
+    from meshwright.render.processes import failure_view
+    from meshwright.render.terminal import show
+
+    if not options.is_module and not Path(options.program).is_file():
+        raise MeshwrightError(
+            f"there is no script {options.program}",
+            "name a Python file, without `python` before it, or use -m for a module",
+        )
+    if not options.grace >= 0:
+        raise MeshwrightError(f"--grace is {options.grace}", "give 0 or more seconds")
+    signals: list[int] = []
+    passed_on = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        passed_on.append(signal.SIGHUP)
+    before = {s: signal.signal(s, lambda number, _: signals.append(number)) for s in passed_on}
+    try:
+        failure = launch(
+            [*["-m"] * options.is_module, options.program, *options.args],
+            options.processes,
+            stdout=sys.stdout.buffer,
+            stderr=sys.stderr.buffer,
+            devices_per_process=options.devices_per_process,
+            timeout=options.timeout,
+            grace=options.grace,
+            log_dir=options.log_dir,
+            signals=signals,
+        )
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if failure is None:
+        return 0
+    show(failure_view(failure), stderr=True)
+    return 128 + signals[0] if signals else 1

@@ -1,0 +1,119 @@
+"""Large values, moved by XLA's collectives.
+
+Everything travels as rows of 32-bit words, so no dtype is narrowed and no bit is interpreted. Rows
+come in a few sizes, which bounds both the number of compiles and the device memory in use.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Wait = Callable[[Callable[[], Any]], Any]
+
+_AXIS = "ranks"
+_SHORTEST_ROW = 2**14
+_LONGEST_ROW = 2**22
+_MOST_ROW_BYTES = 2**25
+# Below this, one gather of everything beats two collectives that move less.
+_GATHER_SUMS_UP_TO = 2**20
+
+
+def _gather_rows(rows: jax.Array) -> jax.Array:
+    return lax.all_gather(rows, _AXIS, tiled=True)
+
+
+def _swap_rows(rows: jax.Array) -> jax.Array:
+    return lax.all_to_all(rows, _AXIS, 0, 0, tiled=True)
+
+
+def _add_rows(rows: jax.Array) -> jax.Array:
+    return lax.psum(rows, _AXIS)
+
+
+def first_device() -> int:
+    return jax.local_devices()[0].id
+
+
+class Bulk:
+    """Collectives over the given device of each rank. `wait` runs each step that can block."""
+
+    def __init__(self, device_ids: Sequence[int], rank: int) -> None:
+        by_id = {device.id: device for device in jax.devices()}
+        self._size, self._device = len(device_ids), by_id[device_ids[rank]]
+        mesh = Mesh(np.array([by_id[i] for i in device_ids]), (_AXIS,))
+        spec = PartitionSpec(_AXIS)
+        self._sharding = NamedSharding(mesh, spec)
+        self._programs = {
+            body: jax.jit(
+                jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+            )
+            for body in (_gather_rows, _swap_rows, _add_rows)
+        }
+        self._row = min(_LONGEST_ROW, _row_for(_MOST_ROW_BYTES // self._size))
+
+    def gather(
+        self, wait: Wait, data: bytes, lengths: list[int], keep: list[int]
+    ) -> dict[int, Any]:
+        """The bytes of the ranks in `keep`. Rank r gives `lengths[r]` bytes."""
+        mine, longest = np.frombuffer(data, np.uint8), max(lengths)
+        received = {rank: np.empty(lengths[rank], np.uint8) for rank in keep}
+        senders = [rank for rank, length in enumerate(lengths) if length]
+        # A lone sender's words are added to zeros, which moves less than gathering those would.
+        body = _add_rows if len(senders) == 1 else _gather_rows
+        for start in range(0, longest, self._row):
+            width = _row_for(min(self._row, longest - start))
+            rows = self._run(wait, body, _padded(mine[start : start + width], 1, width))
+            for rank, whole in received.items():
+                part = whole[start : start + width]
+                part[:] = rows[0 if body is _add_rows else rank, : len(part)]
+        return received
+
+    def reduce(
+        self, wait: Wait, values: np.ndarray, out: np.ndarray, combine: Callable[..., None]
+    ) -> None:
+        """Fill `out` by `combine(rows, out)`, where `rows` holds a stretch of each rank's `values`.
+
+        The arithmetic is the host's: XLA would flush subnormals and choose its own order.
+        """
+        shares = self._size
+        if self._size == 2 or values.nbytes * self._size <= _GATHER_SUMS_UP_TO:
+            shares = 1
+        widest = max(values.itemsize, out.itemsize)
+        step = shares * self._row // widest
+        for start in range(0, len(values), step):
+            part, target = values[start : start + step], out[start : start + step]
+            each = _row_for(-(-len(part) // shares) * widest) // widest
+            rows = _padded(part, shares, each)
+            if shares == 1:
+                combine(self._run(wait, _gather_rows, rows)[:, : len(part)], target)
+            else:
+                share = np.empty((1, each), out.dtype)
+                combine(self._run(wait, _swap_rows, rows), share[0])
+                target[:] = self._run(wait, _gather_rows, share).reshape(-1)[: len(part)]
+
+    def _run(self, wait: Wait, body: Callable[..., Any], rows: np.ndarray) -> np.ndarray:
+        words = wait(functools.partial(self._execute, body, rows.view(np.uint32)))
+        return words.view(rows.dtype)
+
+    def _execute(self, body: Callable[..., Any], words: np.ndarray) -> np.ndarray:
+        shape = (self._size * len(words), words.shape[1])
+        local = [jax.device_put(words, self._device)]
+        whole = jax.make_array_from_single_device_arrays(shape, self._sharding, local)
+        return jax.device_get(self._programs[body](whole).addressable_data(0))
+
+
+def _row_for(nbytes: int) -> int:
+    """The shortest row that holds `nbytes`."""
+    return max(_SHORTEST_ROW, 1 << (nbytes - 1).bit_length())
+
+
+def _padded(values: np.ndarray, rows: int, width: int) -> np.ndarray:
+    if len(values) < rows * width:
+        values, short = np.zeros(rows * width, values.dtype), values
+        values[: len(short)] = short
+    return values.reshape(rows, width)

@@ -1,0 +1,117 @@
+"""Bringing pytrees to the host, to save or print them."""
+
+import pickle
+from typing import Any
+
+from meshwright._jax.distributed import jax_imported
+from meshwright.distributed import arrays, collectives, pickling
+from meshwright.distributed.call import Call
+from meshwright.distributed.runtime import process_count
+from meshwright.distributed.startup import require_job
+
+
+def block_until_ready_tree(value: Any) -> Any:
+    """Wait for every leaf that has a `block_until_ready` method, and return `value`."""
+    arrays.refuse_tracers("block_until_ready_tree", value)
+    for leaf in _leaves(value):
+        if arrays.is_jax_array(leaf):
+            arrays.await_array("block_until_ready_tree", leaf)
+        if hasattr(leaf, "block_until_ready"):
+            leaf.block_until_ready()
+    return value
+
+
+def device_get_tree(value: Any) -> Any:
+    """`value` with its JAX arrays on the host, whole.
+
+    If a leaf is sharded over processes, every rank must make the call. Otherwise it is local.
+    """
+    return _to_host("device_get_tree", value)
+
+
+def safe_replicate_for_io(
+    value: Any,
+    *,
+    replicate_to_all_processes: bool = False,
+    root: int = 0,
+    block_until_ready: bool = True,
+) -> Any:
+    """`value` on the host, ready to be written, with arrays sharded over processes made whole.
+
+    ```python
+    state = distributed.safe_replicate_for_io(state)    # on every rank
+    if distributed.is_master():
+        np.savez("state.npz", **state)
+    ```
+
+    Each rank keeps its own copy of what is not sharded over processes, unless
+    `replicate_to_all_processes` gives it that of `root`. The result is complete whatever
+    `block_until_ready` says: that only waits for all leaves before the first is copied.
+    """
+    helper = "safe_replicate_for_io"
+    collectives.check_root(root, process_count())
+    arrays.refuse_tracers(helper, value)
+    if block_until_ready:
+        block_until_ready_tree(value)
+    host = _to_host(helper, value)
+    return collectives.broadcast(helper, host, root) if replicate_to_all_processes else host
+
+
+def _leaves(value: Any) -> list[Any]:
+    if jax_imported():
+        import jax
+
+        return jax.tree.leaves(value)
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [leaf for part in parts for leaf in _leaves(part)]
+    return [value]
+
+
+def _to_host(helper: str, value: Any) -> Any:
+    if not jax_imported():
+        return value
+    import jax
+
+    def fetch(keys: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        arrays.refuse_tracer(helper, leaf)
+        arrays.await_array(helper, leaf)
+        if not _needs_others(leaf):
+            return jax.device_get(leaf)
+        path = "value" + jax.tree_util.keystr(keys)
+        if not arrays.is_key(leaf):
+            return _assemble(helper, path, leaf)
+        with arrays.exactly(), jax.set_mesh(None):
+            bits = _assemble(helper, path, jax.random.key_data(leaf))
+            return jax.device_get(jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf)))
+
+    return jax.tree.map_with_path(fetch, value)
+
+
+def _needs_others(array: Any) -> bool:
+    """The same answer on every rank that holds this array."""
+    if array.is_fully_addressable:
+        return False
+    holders = {device.process_index for device in array.sharding.device_set}
+    return not (array.is_fully_replicated and len(holders) == process_count())
+
+
+def _assemble(helper: str, path: str, array: Any) -> Any:
+    """Join the shards on the host, so that no device ever holds the whole array."""
+    import jax
+    import numpy as np
+
+    job = require_job()
+    assert job is not None
+    with Call(job, f"{helper}()") as call:
+        shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
+        own = [(shard.index, jax.device_get(shard.data)) for shard in shards]
+        layout = {path: arrays.type_of(array)}
+        others = collectives.share(call, pickling.dumps(helper, own), range(job.size), layout)
+    whole = np.empty(array.shape, array.dtype)
+    for rank in range(job.size):
+        for index, block in pickle.loads(others.pop(rank)) if rank in others else own:
+            whole[index] = block
+    return whole

@@ -1,0 +1,79 @@
+"""The main program of each rank: take a seat in the job, then run the user's program.
+
+Nothing here imports JAX or NumPy, so a script can still set their variables first.
+"""
+
+import faulthandler
+import json
+import os
+import runpy
+import signal
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+from meshwright.distributed import stacks, startup
+from meshwright.distributed.errors import DistributedError
+from meshwright.distributed.launcher.notes import STACK_SIGNAL, Notes
+
+
+def main() -> None:
+    given, program = json.loads(sys.argv[1]), sys.argv[2:]
+    rank, notes, pid = given["rank"], Notes(given["notes"]), os.getpid()
+    threading.Thread(target=_die_with_launcher, args=(given["lifeline"],), daemon=True).start()
+    dump = os.open(notes.stack_file(rank), os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(dump)
+    faulthandler.register(STACK_SIGNAL, dump)
+    startup.take_seat(
+        startup.Seat(rank, given["size"], given["coordinator"], lambda: notes.mark_joining(rank))
+    )
+    try:
+        _run(program)
+    except BaseException as error:
+        if os.getpid() != pid or not stacks.is_failure(error):
+            raise
+        cause = stacks.describe_failure(rank, error)
+        if isinstance(error, DistributedError):
+            cause = str(error).partition("\n")[0]
+        first = notes.claim_failure(rank, cause)
+        # Every rank has the same report and the same Ctrl-C, and one copy is enough.
+        repeated = not first and isinstance(error, DistributedError | KeyboardInterrupt)
+        if not (repeated or isinstance(error, SystemExit)):
+            trace = _users_part(error.__traceback__)
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+        startup.report_death(error)
+        raise error if isinstance(error, SystemExit) else SystemExit(1) from None
+
+
+def _run(program: list[str]) -> None:
+    if program[0] == "-m":
+        sys.argv = program[1:]
+        sys.path.insert(0, os.getcwd())
+        # The function behind `python -m`. `run_module` would take `__main__` away again before
+        # exit handlers and threads have finished with it.
+        sys.modules["__main__"] = ModuleType("__main__")
+        runpy._run_module_as_main(program[1])  # type: ignore[attr-defined]
+    else:
+        sys.argv = program
+        file = os.path.abspath(program[0])
+        sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        module.__file__ = file
+        exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+
+
+def _users_part(trace: TracebackType | None) -> TracebackType | None:
+    while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
+        trace = trace.tb_next
+    return trace
+
+
+def _die_with_launcher(lifeline: int) -> None:
+    """Nothing is ever written to this pipe: the read ends when the launcher does."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,245 @@
+"""Running the ranks to the end, or to the first failure."""
+
+import contextlib
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from meshwright.distributed import timeouts
+from meshwright.distributed.clusters import LOOPBACK
+from meshwright.distributed.errors import describe_exit, group_ranks, name_ranks
+from meshwright.distributed.launcher import environment
+from meshwright.distributed.launcher.notes import STACK_SIGNAL, Notes
+from meshwright.distributed.launcher.output import Merger
+from meshwright.distributed.members import is_stopped
+from meshwright.model.errors import MeshwrightError
+
+GRACE_SECONDS = 2.0
+_TICK = 0.02
+_START_SKEW_SECONDS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a job ended, and where the ranks that could not say so themselves were."""
+
+    cause: str
+    details: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([self.cause, *self.details])
+
+
+def launch(
+    program: Sequence[str],
+    size: int,
+    *,
+    stdout: IO[bytes],
+    stderr: IO[bytes],
+    devices_per_process: int | None = None,
+    timeout: float | None = None,
+    time_limit: float = math.inf,
+    grace: float = GRACE_SECONDS,
+    log_dir: Path | None = None,
+    signals: Sequence[int] = (),
+) -> Failure | None:
+    """Run `program`, which is `[script, *args]` or `["-m", module, *args]`, as `size` ranks.
+
+    `timeout` bounds a call, and `time_limit` the job. `signals` is watched: the first to be added
+    is passed on to the ranks, and the second ends their `grace`.
+    """
+    for name, count in ("processes", size), ("devices per process", devices_per_process):
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise MeshwrightError(f"the number of {name} is {count!r}", "ask for 1 or more")
+    if timeout is not None:
+        timeout = timeouts.parse_seconds(timeout, "the timeout")
+    environments = environment.for_ranks(size, devices_per_process, timeout)
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(_open_log(log_dir, rank)) for rank in range(size)]
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="meshwright-"))
+        lifeline, held_open = os.pipe()
+        stack.callback(os.close, lifeline)
+        stack.callback(os.close, held_open)
+        seat = {
+            "size": size,
+            "coordinator": stack.enter_context(_reserved_address()),
+            "notes": folder,
+            "lifeline": lifeline,
+        }
+        ranks = _Ranks(Notes(folder), stack.enter_context(contextlib.closing(Merger())))
+        stack.callback(ranks.kill)
+        for rank, (env, log) in enumerate(zip(environments, logs, strict=True)):
+            command = [sys.executable, "-P", "-m", "meshwright.distributed.launcher.rank"]
+            command += [json.dumps(seat | {"rank": rank}), *program]
+            process = ranks.start(command, env, lifeline)
+            prefix = f"[{rank:>{len(str(size - 1))}}] "
+            for pipe, sink in (process.stdout, stdout), (process.stderr, stderr):
+                assert pipe is not None
+                ranks.output.add(stack.enter_context(pipe), prefix, sink, log)
+        patience = (timeout or timeouts.current_timeout()) + _START_SKEW_SECONDS
+        return _supervise(ranks, patience, time_limit, grace, signals)
+
+
+def _supervise(
+    ranks: "_Ranks", patience: float, time_limit: float, grace: float, signals: Sequence[int]
+) -> Failure | None:
+    cause, deadline = None, time.monotonic() + time_limit
+    while cause is None:
+        ranks.output.pump(_TICK)
+        ended = not ranks.running()
+        if signals:
+            cause = f"ended by {signal.Signals(signals[0]).name}"
+            ranks.signal(signals[0])
+        elif (cause := ranks.first_failure()) is None:
+            if ended:
+                break
+            if (cause := ranks.absentees(patience)) is not None:
+                grace = 0
+            elif time.monotonic() > deadline:
+                cause, grace = f"the job did not end within {time_limit:g} s", 0
+    ranks.pump_until(lambda: not ranks.may_yet_end() or len(signals) > 1, grace)
+    details = ranks.last_positions()
+    if not ranks.running():  # what the ranks started themselves gets a moment to finish
+        ranks.signal(signal.SIGTERM)
+        ranks.pump_until(lambda: ranks.output.is_drained, 1)
+    ranks.kill()
+    ranks.pump_until(lambda: ranks.output.is_drained, 0.5)
+    return None if cause is None else Failure(cause, details)
+
+
+class _Ranks:
+    """The processes. Each leads a process group, which takes in whatever it starts."""
+
+    def __init__(self, notes: Notes, output: Merger) -> None:
+        self._notes, self.output = notes, output
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._groups: set[int] = set()
+        self._unjoined: set[int] = set()
+        self._first_joined_at = math.inf
+
+    def start(
+        self, command: list[str], env: dict[str, str], lifeline: int
+    ) -> "subprocess.Popen[bytes]":
+        rank = len(self._processes)
+        try:
+            process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL if rank else None,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[lifeline],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise MeshwrightError(
+                f"cannot start rank {rank}: {error.strerror}", "ask for fewer processes"
+            ) from None
+        self._processes.append(process)
+        self._groups.add(process.pid)
+        self._unjoined.add(rank)
+        return process
+
+    def running(self) -> list[int]:
+        alive = [rank for rank, process in enumerate(self._processes) if process.poll() is None]
+        self.signal(0)  # forgets a group once it is empty, before its number can be reused
+        return alive
+
+    def may_yet_end(self) -> bool:
+        return any(not is_stopped(self._processes[rank].pid) for rank in self.running())
+
+    def signal(self, number: int) -> None:
+        for group in list(self._groups):
+            try:
+                os.killpg(group, number)
+            except (ProcessLookupError, PermissionError):
+                self._groups.remove(group)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        for process in self._processes:
+            process.wait()
+        self._groups.clear()
+
+    def pump_until(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            self.output.pump(_TICK)
+
+    def first_failure(self) -> str | None:
+        """One death causes others within moments, so the likeliest cause is looked for first."""
+        statuses = {rank: it.returncode for rank, it in enumerate(self._processes) if it.returncode}
+        aborted = [rank for rank, status in statuses.items() if status == -signal.SIGABRT]
+        killed = [rank for rank, status in statuses.items() if status < 0 and rank not in aborted]
+        if not killed and (claimed := self._notes.first_failure()) is not None:
+            return claimed
+        if aborted and self._processes[0].returncode == 0:  # JAX's answer to a lost coordinator
+            return f"rank 0 exited while {name_ranks(aborted)} still needed it"
+        suspects = killed or [rank for rank in statuses if rank not in aborted] or aborted
+        return f"rank {suspects[0]} {describe_exit(statuses[suspects[0]])}" if suspects else None
+
+    def absentees(self, patience: float) -> str | None:
+        """The ranks for which the others wait in vain, before there is a job to tell them so."""
+        self._unjoined = {rank for rank in self._unjoined if not self._notes.is_joining(rank)}
+        if len(self._unjoined) in (0, len(self._processes)):
+            return None
+        self._first_joined_at = min(self._first_joined_at, time.monotonic())
+        if gone := [rank for rank in self._unjoined if self._processes[rank].returncode == 0]:
+            return f"{name_ranks(gone)} exited without joining the others"
+        if time.monotonic() - self._first_joined_at > patience:
+            return f"{name_ranks(self._unjoined)} did not join the others within {patience:g} s"
+        return None
+
+    def last_positions(self) -> tuple[str, ...]:
+        """Where the ranks that crashed were, and where those about to be killed are."""
+        survivors = self.running()
+        asked = [rank for rank in survivors if self._notes.stack_file(rank).exists()]
+        for rank in asked:
+            self._processes[rank].send_signal(STACK_SIGNAL)
+            self._processes[rank].send_signal(signal.SIGCONT)
+        self.pump_until(lambda: all(self._notes.stack(rank) for rank in asked), 0.3)
+        places = {
+            rank: ("had to be killed" if rank in survivors else "crashed", stack)
+            for rank in range(len(self._processes))
+            if (stack := self._notes.stack(rank)) or rank in survivors
+        }
+        return tuple(
+            "\n  ".join([f"{name_ranks(ranks)} {end}" + (" at" if stack else ""), *stack])
+            for (end, stack), ranks in group_ranks(places).items()
+        )
+
+
+@contextlib.contextmanager
+def _reserved_address() -> Iterator[str]:
+    """A free port. Linux lets us hold it, so that no other program gets it before rank 0 does."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        address = f"{LOOPBACK}:{holder.getsockname()[1]}"
+        if sys.platform != "linux":
+            holder.close()
+        yield address
+
+
+def _open_log(
+    folder: Path | None, rank: int
+) -> contextlib.AbstractContextManager[IO[bytes] | None]:
+    if folder is None:
+        return contextlib.nullcontext()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return (folder / f"rank-{rank}.log").open("ab")
+    except OSError as error:
+        raise MeshwrightError(
+            f"cannot write logs in {folder}: {error.strerror}", "name a folder you can write to"
+        ) from None

@@ -1,0 +1,135 @@
+"""A pytree of numbers as one vector per dtype, and the arithmetic on those."""
+
+import functools
+import operator
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshwright.distributed import arrays, stacks
+from meshwright.distributed.call import SMALL_BYTES, Call
+from meshwright.model.errors import MeshwrightError
+
+
+class Packed:
+    """The leaves of `tree`, on their way to a sum or a mean."""
+
+    def __init__(self, helper: str, tree: Any, mean: bool) -> None:
+        self._mean = mean
+        found, self._structure = jax.tree.flatten_with_path(tree)
+        self._leaves = [leaf for _, leaf in found]
+        self._results: dict[int, Any] = {}
+        self._layout: dict[str, str] = {}
+        self._numbers: dict[int, Any] = {}
+        self._groups: dict[np.dtype, dict[int, np.ndarray]] = {}
+        for index, (keys, leaf) in enumerate(found):
+            path = "x" + jax.tree_util.keystr(keys)
+            if isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic):
+                self._layout[path] = "a Python number"
+                self._numbers[index] = leaf
+            else:
+                host = _to_host(helper, leaf, path)
+                self._layout[path] = _type_name(host.dtype, host.shape)
+                self._groups.setdefault(host.dtype, {})[index] = host
+
+    def reduce(self, call: Call) -> None:
+        vectors = {dtype: _concatenate(group) for dtype, group in self._groups.items()}
+        room, small = SMALL_BYTES, {}
+        for number, vector in enumerate(vectors.values()):
+            if vector.nbytes <= room:
+                room, small[number] = room - vector.nbytes, vector.tobytes()
+        offers = call.exchange((self._numbers, small), self._layout)
+
+        for index in self._numbers:
+            total = functools.reduce(operator.add, (numbers[index] for numbers, _ in offers))
+            self._results[index] = total / call.size if self._mean else total
+        combine = functools.partial(add_in_order, mean=self._mean)
+        for number, (dtype, vector) in enumerate(vectors.items()):
+            out = np.empty(len(vector), result_dtype(dtype, self._mean))
+            if number in small:
+                combine([np.frombuffer(theirs[number], dtype) for _, theirs in offers], out)
+            else:
+                call.bulk().reduce(call.wait, vector, out, combine)
+            start = 0
+            for index, host in self._groups[dtype].items():
+                self._results[index] = out[start : start + host.size].reshape(host.shape)
+                start += host.size
+
+    def unpack(self) -> Any:
+        results = [self._results[index] for index in range(len(self._leaves))]
+        on_device = {}
+        for index, leaf in enumerate(self._leaves):
+            if isinstance(leaf, np.generic):
+                results[index] = results[index][()]
+            elif isinstance(leaf, jax.Array):
+                if self._mean and not _is_inexact(leaf.dtype) and leaf.dtype.itemsize < 8:
+                    results[index] = results[index].astype(jnp.result_type(float))
+                placed = leaf.committed and leaf.is_fully_addressable
+                on_device[index] = leaf.sharding if placed else None
+        if on_device:
+            with arrays.exactly():
+                put = jax.device_put([results[i] for i in on_device], list(on_device.values()))
+            for index, array in zip(on_device, put, strict=True):
+                results[index] = array
+        return jax.tree.unflatten(self._structure, results)
+
+
+def result_dtype(dtype: np.dtype, mean: bool) -> np.dtype:
+    if _is_inexact(dtype):
+        return dtype
+    if mean:
+        return np.dtype(np.float64)
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype(np.uint32 if jnp.issubdtype(dtype, jnp.unsignedinteger) else np.int32)
+
+
+def add_in_order(rows: Any, out: np.ndarray, mean: bool) -> None:
+    """Add two or more rows from first to last. Short floats are added as float32."""
+    total = out if out.itemsize >= 4 else np.empty(out.shape, np.float32)
+    with np.errstate(all="ignore"):  # a warning turned into an error would hit one rank only
+        first, *rest = (row.astype(total.dtype, copy=False) for row in rows)
+        for row in rest:
+            first = np.add(first, row, out=total)
+        if mean:
+            total /= len(rows)
+        if total is not out:
+            out[:] = total
+
+
+@functools.cache
+def _is_inexact(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+@functools.cache
+def _is_summable(dtype: Any) -> bool:
+    return (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_) and dtype.kind != "m"
+
+
+@functools.lru_cache(maxsize=4096)
+def _type_name(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return arrays.type_of(jax.ShapeDtypeStruct(shape, dtype))
+
+
+def _to_host(helper: str, leaf: Any, path: str) -> np.ndarray:
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    if not is_array or isinstance(leaf, np.ma.MaskedArray) or not _is_summable(leaf.dtype):
+        what = type(leaf).__name__ + (f" of {leaf.dtype}" if is_array else "")
+        raise MeshwrightError(
+            f"{helper}() cannot add {path}, which is a {what}",
+            "pass numbers and plain numeric arrays, or collect other values with allgather()",
+            stacks.call_site(sys._getframe()),
+        )
+    if isinstance(leaf, jax.Array):
+        arrays.require_local(helper, leaf, path)
+    host = np.asarray(leaf)
+    return host if host.dtype.isnative else host.astype(host.dtype.newbyteorder("="))
+
+
+def _concatenate(group: dict[int, np.ndarray]) -> np.ndarray:
+    parts = [host.ravel() for host in group.values()]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

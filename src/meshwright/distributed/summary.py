@@ -1,0 +1,85 @@
+"""A description of the job and its devices, for people."""
+
+import os
+import platform
+
+from meshwright.distributed import startup
+from meshwright.distributed.clusters import detect_cpus_per_task, visible_gpus
+from meshwright.distributed.imports import can_import
+from meshwright.distributed.runtime import get_distributed_info_dict, print0, runtime_info
+
+_BRIEF = (
+    "execution_mode",
+    "n_processes",
+    "n_hosts",
+    "cpus_per_task",
+    "jax_default_backend",
+    "jax_local_device_count",
+    "jax_global_device_count",
+)
+
+
+def check_distributed(return_dict: bool = False, extended: bool = True) -> dict[str, str] | None:
+    """Print the job's processes, hosts, cores and devices on rank 0, or return them as strings.
+
+    `extended=False` prints the main lines only. This starts JAX's devices, which needs every rank,
+    so all must call it unless they have used JAX already.
+    """
+    details = {name: str(value) for name, value in _details().items()}
+    if return_dict:
+        return details
+    names = [*_BRIEF, *(name for name in details if extended and name not in _BRIEF)]
+    width = max(map(len, names))
+    print0("\n".join(f"{name:<{width}}  {details[name]}" for name in names))
+    return None
+
+
+def _details() -> dict[str, object]:
+    """The names are neuralqx's, since programs look them up."""
+    shape, info, cpus = get_distributed_info_dict(), runtime_info(), detect_cpus_per_task()
+    job = startup.current_job()
+    return {
+        "distributed_enabled": shape["enabled"],
+        "execution_mode": "multi-process" if shape["enabled"] else "single-process",
+        "backend": info.backend,
+        "n_processes": info.size,
+        "n_hosts": shape["n_hosts"],
+        "hostname (this process)": platform.node(),
+        "processes_on_host (this host)": shape["processes_on_host"],
+        "local_rank": info.local_rank,
+        "cpus_per_node (rank 0)": os.cpu_count() or "unknown",
+        "cpus_per_task": cpus,
+        "total_cpu_cores_used": cpus * info.size,
+        "jax_available": info.jax_available,
+        "jax_runtime_importable": info.jax_available,
+        "multihost_utils_available": info.multihost_utils_available,
+        **(job.wait("check_distributed()", _devices) if job else _devices()),
+        "total_gpus_allocated (env)": _allocated_gpus(),
+        "cuda_visible_devices (env)": os.environ.get("CUDA_VISIBLE_DEVICES", "unset"),
+        "jax_platform_name (env)": os.environ.get("JAX_PLATFORM_NAME", "unset"),
+        "jax_platforms (env)": os.environ.get("JAX_PLATFORMS", "unset"),
+    }
+
+
+def _devices() -> dict[str, object]:
+    backend, local, everywhere = "none", [], []
+    if can_import("jax"):
+        import jax
+
+        backend, local, everywhere = jax.default_backend(), jax.local_devices(), jax.devices()
+    return {
+        "jax_default_backend": backend,
+        "jax_local_device_count": len(local),
+        "jax_global_device_count": len(everywhere),
+        "jax_local_gpu_count": sum(device.platform == "gpu" for device in local),
+        "jax_gpu_count (rank 0)": sum(device.platform == "gpu" for device in everywhere),
+    }
+
+
+def _allocated_gpus() -> object:
+    for name in ("SLURM_GPUS", "SLURM_GPUS_ON_NODE"):
+        counts = [part.rpartition(":")[2] for part in os.environ.get(name, "").split(",")]
+        if all(count.isdecimal() for count in counts):  # "8", or "a100:4,h100:4"
+            return sum(map(int, counts))
+    visible = visible_gpus()
+    return "unknown" if visible is None else len(visible)

@@ -1,0 +1,215 @@
+"""The thread that learns of a failure, gathers every rank's stack, and ends a rank that is deaf.
+
+The first rank to see trouble sets the alarm key. Every watchdog answers it with its rank's
+position, and the rank that set it writes the one report that all of them show.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+from meshwright._jax.distributed import Store, survives_failures
+from meshwright.distributed.errors import group_ranks, headline, name_ranks
+from meshwright.distributed.members import Member, is_stopped
+
+MEMBERS = "meshwright/members"
+_NEWS, _ANSWERS, _REPORT = "meshwright/news", "meshwright/answers", "meshwright/report"
+
+_ANSWER_SECONDS = 1.5
+_REPORT_SECONDS = _ANSWER_SECONDS + 0.7
+_GRACE_SECONDS = 0.7
+
+_STALL_FIX = (
+    "fix: if the wait is expected, put `with distributed.timeout(SECONDS):` around the call, or "
+    "raise the job's timeout"
+)
+_LEFT_FIX = "fix: every rank must make the same calls before it exits"
+
+
+class Position(NamedTuple):
+    """How many calls a rank has begun, what it is doing, and its stack."""
+
+    calls: int
+    doing: str
+    stack: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """Why the job cannot go on. `absent` is a rank that cannot answer.
+
+    For a stall the culprit is not yet known: `cause` then holds the call and how long it waited,
+    and `stalled_call` its number.
+    """
+
+    cause: str
+    fix: str = ""
+    absent: int | None = None
+    stalled_call: int | None = None
+
+
+def stall(label: str, seconds: float, calls: int) -> Trouble:
+    return Trouble(f"{label} timed out after {seconds:g} s", _STALL_FIX, stalled_call=calls)
+
+
+def say(text: str) -> None:
+    """A dying rank's last words. They bypass `sys.stderr`, which may be replaced or locked."""
+    os.write(2, f"meshwright: {text}\n".encode(errors="replace"))
+
+
+def _write_report(trouble: Trouble, positions: dict[int, Position], size: int) -> str:
+    silent = [rank for rank in range(size) if rank not in positions and rank != trouble.absent]
+    cause = trouble.cause
+    if trouble.stalled_call is not None:
+        late = [rank for rank, at in positions.items() if at.calls < trouble.stalled_call]
+        blame = [f"{name_ranks(late)} did not reach it"] if late else []
+        blame += [f"{name_ranks(silent)} did not answer"] if silent else []
+        cause += f": {' and '.join(blame)}" if blame else ""
+    lines = [cause]
+    places = {rank: (at.doing, at.stack) for rank, at in positions.items()}
+    for (doing, stack), ranks in group_ranks(places).items():
+        lines += [f"  {name_ranks(ranks)}: {doing}", *(f"    {frame}" for frame in stack)]
+    if silent:
+        lines.append(f"  {name_ranks(silent)}: no answer (dead, stopped, or holding the GIL)")
+    return "\n".join([*lines, trouble.fix] if trouble.fix else lines)
+
+
+class Watchdog:
+    """Watches one rank's job. `position` says where the rank is now."""
+
+    def __init__(self, store: Store, rank: int, size: int, position: Callable[[], Position]):
+        self._store, self._rank, self._size, self._position = store, rank, size, position
+        self.alarmed = False
+        self.wrote_report = False
+        self.call_in_progress: int | None = None
+        self._me = Member.this_process()
+        self._members: dict[int, Member] = {}
+        self._trouble: Trouble | None = None
+        self._report: str | None = None
+        self._wake, self._reported, self._heard = (threading.Event() for _ in range(3))
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="meshwright watchdog", daemon=True)
+        self._thread.start()
+
+    def report(self, trouble: Trouble | None = None) -> str:
+        """Raise the alarm unless it is up, and return the report. Asks the service nothing itself.
+
+        The caller takes over the duty to end this rank.
+        """
+        self._heard.set()
+        self._trouble = self._trouble or trouble
+        self.alarmed = True
+        self._wake.set()
+        if not self._reported.wait(_REPORT_SECONDS):
+            self._finish(self._own_report("did not answer"))
+        assert self._report is not None
+        return self._report
+
+    def announce_exit(self, how: str) -> None:
+        """Tell the others that calls after this rank's last cannot finish. This may block."""
+        self._heard.set()
+        self._store.put(f"{_NEWS}/left", json.dumps([self._position().calls, how]).encode())
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._heard.set()
+        self._wake.set()
+        self._thread.join(0.5)
+
+    def outlive_others(self) -> None:
+        """Keep rank 0 a moment longer: JAX aborts a process whose coordinator has gone."""
+        deadline = time.monotonic() + _GRACE_SECONDS + 0.8
+        while self._rank == 0 and time.monotonic() < deadline:
+            ended = [
+                it for it in self._neighbours().values() if not it.is_alive() or is_stopped(it.pid)
+            ]
+            if len(ended) == self._size - 1:
+                return
+            time.sleep(0.02)
+
+    def _run(self) -> None:
+        try:
+            self._store.put(f"{MEMBERS}/{self._rank}", self._me.encode())
+            while not self._stopped:
+                if (trouble := self._look()) is not None:
+                    self.alarmed = True
+                    self._finish(self._agree_on_report(trouble))
+                    break
+                self._wake.wait(max(0.2, self._size / 1000))
+        except RuntimeError as error:
+            self._finish(self._own_report(f"cannot be reached ({headline(error)})"))
+        if not self._heard.wait(_GRACE_SECONDS) and not survives_failures():
+            self._end_process()
+
+    def _look(self) -> Trouble | None:
+        """What is wrong, if anything. A cause seen out there explains our own trouble best."""
+        own = self._trouble
+        news = self._store.folder(_NEWS)
+        if "alarm" in news:
+            return Trouble(*json.loads(news["alarm"]))
+        if len(self._members) < self._size:
+            found = self._store.folder(MEMBERS)
+            self._members = {int(rank): Member.decode(data) for rank, data in found.items()}
+        for rank, member in self._neighbours().items():
+            if not member.is_alive():
+                return Trouble(f"rank {rank} died (pid {member.pid} on {member.host})", absent=rank)
+        if "left" in news:
+            calls, how = json.loads(news["left"])
+            if (self.call_in_progress or 0) > calls:
+                return Trouble(f"{how} while rank {self._rank} waits for it", _LEFT_FIX)
+        return own
+
+    def _neighbours(self) -> dict[int, Member]:
+        return {rank: it for rank, it in sorted(self._members.items()) if self._me.can_see(it)}
+
+    def _agree_on_report(self, trouble: Trouble) -> str:
+        self._trouble = trouble
+        self.wrote_report = self._store.put(f"{_NEWS}/alarm", json.dumps(astuple(trouble)).encode())
+        self._store.put(f"{_ANSWERS}/{self._rank}", json.dumps(self._position()).encode())
+        if not self.wrote_report and (report := self._store.get(_REPORT, _REPORT_SECONDS - 0.2)):
+            return report.decode()
+        deadline = time.monotonic() + _ANSWER_SECONDS * self.wrote_report
+        expected = self._size - (trouble.absent is not None)
+        while len(answers := self._store.folder(_ANSWERS)) < expected:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.03)
+        positions = {}
+        for rank, answer in answers.items():
+            calls, doing, stack = json.loads(answer)
+            positions[int(rank)] = Position(calls, doing, tuple(stack))
+        text = _write_report(trouble, positions, self._size)
+        self._store.put(_REPORT, text.encode(errors="replace"))
+        return text
+
+    def _own_report(self, what: str) -> str:
+        at = self._position()
+        cause = f"{self._trouble.cause}: " if self._trouble else ""
+        head = f"{cause}rank 0, which hosts the coordination service, {what}"
+        return "\n".join(
+            [head, f"  rank {self._rank}: {at.doing}", *(f"    {f}" for f in at.stack)]
+        )
+
+    def _finish(self, report: str) -> None:
+        self._report = self._report or report
+        self.alarmed = True
+        self._reported.set()
+
+    def _end_process(self) -> None:
+        """The rank is computing, asleep or stuck in a collective: no exception can reach it."""
+        assert self._report is not None
+        shown = self._report if self.wrote_report else self._report.partition("\n")[0]
+        # A flush waits for the stream's lock, which the stuck thread may hold.
+        flush = threading.Thread(target=lambda: sys.stdout and sys.stdout.flush(), daemon=True)
+        try:
+            say(f"ending rank {self._rank}: {shown}")
+            flush.start()
+            flush.join(0.2)
+            self.outlive_others()
+        finally:
+            os._exit(1)
