@@ -7,6 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from meshwright.explainer.aliasing import shares_buffer as shares_buffer
+    from meshwright.explainer.api import explain as explain
+    from meshwright.explainer.report import Copy as Copy
+    from meshwright.explainer.report import Output as Output
+    from meshwright.explainer.report import Report as Report
     from meshwright.hardware.chips import Chip as Chip
     from meshwright.hardware.target import Target as Target
     from meshwright.mesh.cast import mesh_cast as mesh_cast
@@ -21,6 +26,11 @@ if TYPE_CHECKING:
     from meshwright.model.source import Source as Source
 
 _HOMES = {
+    "shares_buffer": "explainer.aliasing",
+    "explain": "explainer.api",
+    "Copy": "explainer.report",
+    "Output": "explainer.report",
+    "Report": "explainer.report",
     "Chip": "hardware.chips",
     "Target": "hardware.target",
     "Collective": "model.collective",

@@ -39,8 +39,21 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(words: list[str]) -> argparse.Namespace:
+    """What follows `--` goes untouched to the script, in commands that analyse one."""
+    parser = build_parser()
+    cut = words.index("--") if "--" in words else len(words)
+    if words[:1] not in (["explain"], ["check"]):
+        return parser.parse_args(words)
+    options, unknown = parser.parse_known_args(words[:cut])
+    if unknown:
+        parser.error(f"unknown option {unknown[0]}; a script's own flags go after --")
+    options.script_arguments = words[cut + 1 :]
+    return options
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(argv)
+    options = parse(sys.argv[1:] if argv is None else list(argv))
     try:
         return options.run(options)
     except MeshwrightError as error:

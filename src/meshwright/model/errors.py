@@ -1,4 +1,6 @@
-"""The error for input that meshwright cannot work with."""
+"""The error for bad input, and the signals that end a user's script early."""
+
+from typing import Any
 
 from meshwright.model.source import Source
 
@@ -13,3 +15,17 @@ class MeshwrightError(ValueError):
     def __str__(self) -> str:
         where = f"{self.source}: " if self.source else ""
         return where + self.message + (f"\nfix: {self.fix}" if self.fix else "")
+
+
+class AbstractRead(BaseException):
+    """A script needs the value of an array that is too large to compute.
+
+    It is no `Exception`, so that the script cannot catch it and go on with a wrong value.
+    """
+
+
+class Finished(BaseException):
+    """Carries an analysis's result out through user code, past its `except Exception`."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result

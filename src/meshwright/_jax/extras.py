@@ -1,0 +1,32 @@
+"""Which compilers are installed. Asking loads neither them nor JAX."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from meshwright.hardware.target import Target
+from meshwright.model.errors import MeshwrightError
+
+
+def require_compiler(target: Target) -> None:
+    """Raise, with the install command, unless the compiler for `target` is installed."""
+    platform = target.chip.platform
+    if platform == "cpu" or (has_libtpu() if platform == "tpu" else cuda_plugin()):
+        return
+    what, package = ("libtpu", "tpu") if platform == "tpu" else ("JAX's CUDA plugin", "cuda13")
+    raise MeshwrightError(
+        f"compiling for {target} needs {what}, which is not installed",
+        f'run `pip install "jax[{package}]"`, or `pip install ".[{platform}]"` in a meshwright '
+        f"checkout. It runs on Linux and needs no {platform.upper()}",
+    )
+
+
+def has_libtpu() -> bool:
+    return bool(os.environ.get("TPU_LIBRARY_PATH") or importlib.util.find_spec("libtpu"))
+
+
+def cuda_plugin() -> Path | None:
+    plugins = importlib.util.find_spec("jax_plugins")
+    folders = (plugins and plugins.submodule_search_locations) or ()
+    found = (file for folder in folders for file in Path(folder).glob("*/xla_cuda_plugin.so"))
+    return max(found, default=None)

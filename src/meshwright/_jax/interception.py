@@ -1,0 +1,137 @@
+"""Watch a script's calls of jitted functions, and give it the devices of a target."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Protocol
+from unittest import mock
+
+import jax
+from jax._src import core, pjit, xla_bridge
+
+from meshwright._jax.stages import Program, definition, leaf_names
+from meshwright.hardware.target import Target
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.source import owner
+
+_ONLY_ASKING = frozenset({"eval_shape", "jit_eval_shape", "make_jaxpr_f"})
+_PLATFORM_NAMES = {"cpu": (), "tpu": ("tpu",), "gpu": ("gpu", "cuda")}
+
+
+class Watcher(Protocol):
+    def defined(self, fn: Any) -> None:
+        """The script has jitted `fn`."""
+
+    def called(self, program: Program, fed_back: bool) -> None:
+        """The script is about to make a call. `fed_back`: on the results of its previous one."""
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Tell `watcher` of the user's own jitted functions, and of each outermost call of one."""
+    infer, wrap, run = pjit._infer_params, pjit._cpp_pjit, pjit._run_python_pjit
+    last_results: dict[int, list[Any]] = {}
+    busy = False
+
+    def on_jit(fun: Any, info: Any) -> Any:
+        if not busy and _is_users(fun) and not _only_asking():
+            watcher.defined(fun)
+        return wrap(fun, info)
+
+    def on_call(fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal busy
+        if not busy and core.trace_state_clean() and _is_users(fun) and not _only_asking():
+            busy = True
+            try:
+                earlier = {id(leaf) for leaf in last_results.get(id(fun), ())}
+                fed_back = any(id(leaf) in earlier for leaf in jax.tree.leaves((args, kwargs)))
+                watcher.called(Program(wrap(fun, info), args, kwargs, _names(fun)), fed_back)
+            finally:
+                busy = False
+        return infer(fun, info, args, kwargs)
+
+    def on_run(params: Any, flat: Any, fun: Any, *rest: Any) -> Any:
+        outcome = run(params, flat, fun, *rest)
+        if core.trace_state_clean() and _is_users(fun):
+            last_results[id(fun)] = list(outcome[1])
+        return outcome
+
+    with mock.patch.multiple(
+        pjit, _infer_params=on_call, _cpp_pjit=on_jit, _run_python_pjit=on_run
+    ):
+        yield
+
+
+def _is_users(fun: Any) -> bool:
+    """`jnp` and frameworks jit functions of their own. Their wrappers lead back to the user's."""
+    where = definition(fun)
+    if where is None:
+        return False
+    if owner(where.file) == "framework":  # Equinox's wrapper takes only the function's name
+        code = getattr(fun, "__code__", None)
+        return code is None or code.co_name != fun.__name__ or fun.__name__ in ("init", "apply")
+    return owner(where.file) in ("user", "installed")
+
+
+def _frames() -> Iterator[FrameType]:
+    """The frames between here and the user's code."""
+    frame: FrameType | None = sys._getframe()
+    while frame and owner(frame.f_code.co_filename) not in ("user", "installed"):
+        yield frame
+        frame = frame.f_back
+
+
+def _only_asking() -> bool:
+    return any(frame.f_code.co_name in _ONLY_ASKING for frame in _frames())
+
+
+def _names(fun: Any) -> dict[int, str]:
+    """Paths in the arguments that the user passed, before a framework repacked them."""
+    for frame in reversed(list(_frames())):
+        local = frame.f_locals
+        if owner(frame.f_code.co_filename) == "framework" and {"self", "args"} <= local.keys():
+            wrapper = local["self"]
+            named = wrapper if hasattr(wrapper, "__wrapped__") else fun
+            return leaf_names(named, local["args"], local.get("kwargs", {}))
+    return {}
+
+
+@contextmanager
+def posing_as(target: Target | None) -> Iterator[None]:
+    """Give the script as many CPU devices as `target` has, in one process, whatever it asks for."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(jax.distributed, "initialize", lambda *a, **k: None))
+        if target:
+            _simulate(target)
+            update, backend = jax.config.update, xla_bridge.get_backend
+
+            def update_unless_ours(name: str, value: Any) -> None:
+                if name not in ("jax_num_cpu_devices", "jax_platforms", "jax_platform_name"):
+                    update(name, value)
+
+            def backend_or_cpu(platform: Any = None) -> Any:
+                return backend(
+                    None if platform in _PLATFORM_NAMES[target.chip.platform] else platform
+                )
+
+            stack.enter_context(mock.patch.object(jax.config, "update", update_unless_ours))
+            stack.enter_context(mock.patch.object(xla_bridge, "get_backend", backend_or_cpu))
+        yield
+
+
+def _simulate(target: Target) -> None:
+    if not xla_bridge.backends_are_initialized():
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", target.size)
+    elif jax.device_count() != target.size:
+        raise MeshwrightError(
+            f"JAX has already started with {jax.device_count()} devices, not {target.size}",
+            "run the meshwright command in a process of its own",
+        )
+
+
+def mesh_restorer() -> Callable[[], Any]:
+    """Returns a function that re-enters the present mesh context."""
+    mesh = jax.sharding.get_mesh()
+    return ExitStack if mesh.empty else lambda: jax.set_mesh(mesh)

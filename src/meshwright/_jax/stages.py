@@ -1,0 +1,154 @@
+"""Trace a user's function as `jit` would, and describe its arguments and results."""
+
+import inspect
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from unittest import mock
+
+import jax
+from jax._src import pjit
+
+from meshwright._jax.deferred import hollow_like
+from meshwright.model.errors import Finished, MeshwrightError
+from meshwright.model.source import Source
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """One call of a `jax.jit` function.
+
+    `names` gives paths, by a leaf's `id`, where a framework has repacked the user's arguments.
+    """
+
+    fn: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: Mapping[int, str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return function_name(self.fn)
+
+
+@dataclass(frozen=True, slots=True)
+class Traced:
+    """A traced call. The lists are flat, and follow the jaxpr's inputs and outputs.
+
+    `donated` is what the user asked for, even where `jax_debug_nans` makes JAX ignore it.
+    """
+
+    name: str
+    defined_at: Source | None
+    argument_paths: list[str]
+    result_paths: list[str]
+    donated: list[bool]
+    donation_disabled: bool
+    inner: Any
+
+
+def function_name(fn: Any) -> str:
+    while not hasattr(fn, "__name__") or fn.__name__ == "<unnamed function>":
+        inner = getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)
+        if inner is None:
+            return type(fn).__name__
+        fn = inner
+    return fn.__name__
+
+
+def definition(fn: Any) -> Source | None:
+    """Where the user's function is defined, beneath its decorators and partial applications."""
+    fn = inspect.unwrap(fn)
+    while hasattr(fn, "func"):
+        fn = inspect.unwrap(fn.func)
+    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
+    return code and Source(code.co_filename, code.co_firstlineno)
+
+
+def with_program(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[Program], T]
+) -> T:
+    """Run `action` on the `jax.jit` call that `fn(*args, **kwargs)` stands for.
+
+    `nnx.jit` and `eqx.filter_jit` can be traced only from inside their own call, so `action` runs
+    there.
+    """
+    if not callable(fn):
+        raise MeshwrightError(
+            f"expected a function, not {type(fn).__name__}",
+            "pass the function first and its arguments after, as in mw.explain(step)(*args)",
+        )
+    if _is_jit(fn):
+        return action(Program(fn, args, kwargs))
+    if hasattr(fn, "_jit_info") or not callable(getattr(fn, "lower", None)):
+        return action(Program(jax.jit(fn), args, kwargs))
+    if type(fn).__module__.startswith("equinox"):  # it takes a ShapeDtypeStruct to be static
+        args, kwargs = jax.tree.map(hollow_like, (args, kwargs))
+    names, thread, original = leaf_names(fn, args, kwargs), threading.get_ident(), pjit.jit_trace
+
+    def intercept(jitted: Any, /, *inner_args: Any, **inner_kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(jitted, *inner_args, **inner_kwargs)
+        raise Finished(action(Program(jitted, inner_args, inner_kwargs, names)))
+
+    try:
+        with mock.patch.object(pjit, "jit_trace", intercept):
+            fn.lower(*args, **kwargs)
+    except Finished as finished:
+        return finished.result
+    return action(Program(jax.jit(fn), args, kwargs))
+
+
+def _is_jit(fn: Any) -> bool:
+    """`functools.wraps` copies a jitted function's attributes onto whatever decorates it."""
+    return type(fn).__name__ == "PjitFunction"
+
+
+def leaf_names(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, str]:
+    """The path of each array among a call's arguments, by its `id`. Shared ones are left out."""
+    try:
+        named = inspect.signature(inspect.unwrap(fn)).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # the wrapper adds arguments of its own
+        named = {"args": args, **kwargs}
+    leaves = [
+        (id(leaf), name + re.sub(r"\.(raw_|_)?value$", "", jax.tree_util.keystr(path)))
+        for name, tree in named.items()
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    ]
+    uses = Counter(key for key, _ in leaves)
+    return {key: path for key, path in leaves if uses[key] == 1}
+
+
+def trace(program: Program) -> Traced:
+    fn, args, kwargs = program.fn, program.args, program.kwargs
+    # `fn.trace` is looked up on JAX's class, which `with_program` may have redirected.
+    traced = _jit_trace(fn, *args, **kwargs).lojax
+    jaxpr, info = traced.jaxpr.jaxpr, traced.jaxpr.jaxpr.debug_info
+    with jax.debug_nans(False):
+        asked, leaves = pjit._infer_params(fn._fun, fn._jit_info, args, kwargs)
+    donated, paths = list(traced._params["donated_invars"]), info.safe_arg_names(len(jaxpr.invars))
+    disabled = False
+    if len(leaves) == len(paths):  # else a high-level type was split into several arrays
+        disabled = donated != list(asked.params["donated_invars"])
+        donated = list(asked.params["donated_invars"])
+        paths = [
+            program.names.get(id(leaf), path) for leaf, path in zip(leaves, paths, strict=True)
+        ]
+    results = info.resolve_result_paths().safe_result_paths(len(jaxpr.outvars))
+    return Traced(
+        name=program.name,
+        defined_at=definition(fn),
+        argument_paths=[path or f"argument {n}" for n, path in enumerate(paths)],
+        result_paths=[path or f"result {n}" for n, path in enumerate(results)],
+        donated=donated,
+        donation_disabled=disabled,
+        inner=traced,
+    )
+
+
+_jit_trace = pjit.jit_trace

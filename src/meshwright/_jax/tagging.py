@@ -1,0 +1,190 @@
+"""Number every operation of a traced program, so that compiled instructions lead back to it.
+
+XLA keeps an operation's name scopes through optimisation. Its stack frames are a poorer guide:
+they are cut to ten, and those inside a cached inner `jit` belong to whoever called it first.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from jax._src import core
+from jax._src.lib import xla_client
+
+from meshwright.model.source import Source, owner, user_frames
+
+_TAG = re.compile(r"\bmw~(\d+)")
+_CALLS = frozenset(
+    {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+    | {"custom_jvp_call", "custom_vjp_call"}
+)
+_REGIONS = frozenset({"scan", "while", "cond", "shard_map"})
+_BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")
+#: The made-up operation by which a value enters or leaves a loop, branch or `shard_map`.
+CROSSING = "crossing"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array in the traced program. `argument` is its position where it is a flat argument."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    producer: "Op | None" = None
+    argument: int | None = None
+    users: "list[Op]" = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One equation at one call site. `stack` is the user's frames, innermost first."""
+
+    number: int
+    primitive: str
+    params: dict[str, Any]
+    stack: tuple[Source, ...]
+    scopes: str
+    parent: "Op | None"
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+    has_body: bool = False
+
+    @property
+    def source(self) -> Source | None:
+        return self.stack[0] if self.stack else None
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    """The data flow of a whole program, with calls inlined. `ops[n].number` is `n`."""
+
+    ops: list[Op]
+    arguments: list[Value]
+    results: list[Value]
+    constants: list[Value]
+
+    def op_named(self, op_name: str) -> Op | None:
+        """The operation that an instruction with this `op_name` came from."""
+        tags = _TAG.findall(op_name.partition(";")[0])
+        return self.ops[int(tags[-1])] if tags and int(tags[-1]) < len(self.ops) else None
+
+
+def tag(jaxpr: Any) -> tuple[Any, Flow]:
+    """A copy of a closed jaxpr that differs only in name scopes, and its data flow."""
+    tagger = _Tagger()
+    arguments = [_value(var.aval) for var in jaxpr.jaxpr.invars]
+    for position, value in enumerate(arguments):
+        value.argument = position
+    tagged, results = tagger.body(jaxpr, arguments, None)
+    return tagged, Flow(tagger.ops, arguments, results, list(tagger.constants.values()))
+
+
+class _Tagger:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.constants: dict[int, Value] = {}
+
+    def body(self, closed: Any, inputs: Sequence[Value], parent: Op | None) -> tuple[Any, list]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False):
+            values[var] = self.constants.setdefault(id(const), _value(var.aval))
+
+        def read(atom: Any) -> Value:
+            if not isinstance(atom, core.Literal):
+                return values.get(atom) or _value(atom.aval)
+            value = _value(atom.aval)
+            return self.constants.setdefault(id(atom.val), value) if value.shape else value
+
+        eqns = []
+        for eqn in jaxpr.eqns:
+            tagged, outputs = self.equation(eqn, [read(atom) for atom in eqn.invars], parent)
+            eqns.append(tagged)
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        new = jaxpr.replace(eqns=eqns)
+        return new if jaxpr is closed else closed.replace(jaxpr=new), list(map(read, jaxpr.outvars))
+
+    def equation(self, eqn: Any, inputs: list[Value], parent: Op | None) -> tuple[Any, list]:
+        name, info = eqn.primitive.name, eqn.source_info
+        stack = _stack(info.traceback, parent)
+        scopes = f"{parent.scopes if parent else ''}/{info.name_stack}"
+        op = Op(len(self.ops), name, eqn.params, stack, scopes, parent, inputs)
+        self.ops.append(op)
+        op.outputs = [_value(var.aval, op) for var in eqn.outvars]
+        params = dict(eqn.params)
+        if name in _CALLS or name in _REGIONS:
+            for key in filter(params.__contains__, _BODIES):
+                if isinstance(params[key], tuple):
+                    params[key] = tuple(self.inner(op, key, body) for body in params[key])
+                else:
+                    params[key] = self.inner(op, key, params[key])
+        if not op.has_body:
+            for value in inputs:
+                value.users.append(op)
+        info = info.replace(name_stack=info.name_stack.extend(f"mw~{op.number}"))
+        return eqn.replace(params=params, source_info=info), op.outputs
+
+    def inner(self, op: Op, key: str, closed: Any) -> Any:
+        op.has_body = True
+        invars = getattr(closed, "jaxpr", closed).invars
+        if op.primitive in _CALLS:
+            tagged, op.outputs = self.body(closed, op.inputs, op)
+            return tagged
+        outer = op.inputs[len(op.inputs) - len(invars) :]
+        if key == "cond_jaxpr":
+            own = op.params["cond_nconsts"]
+            outer = op.inputs[:own] + outer[own:]
+        inputs = [_value(var.aval) for var in invars]
+        for before, after in zip(outer, inputs, strict=True):
+            self.cross(op, before, after)
+        tagged, results = self.body(closed, inputs, op)
+        if key != "cond_jaxpr":
+            for before, after in zip(results, op.outputs, strict=True):
+                self.cross(op, before, after)
+        return tagged
+
+    def cross(self, region: Op, before: Value, after: Value) -> None:
+        op = Op(len(self.ops), CROSSING, {}, region.stack, region.scopes, region, [before], [after])
+        self.ops.append(op)
+        before.users.append(op)
+        after.producer = op
+
+
+def _value(aval: Any, producer: Op | None = None) -> Value:
+    shape, dtype = tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", None)
+    size = aval.size * dtype.itemsize if dtype is not None else 0
+    return Value(shape, _short_name(dtype), size, producer)
+
+
+@functools.cache
+def _short_name(dtype: Any) -> str:
+    return "token" if dtype is None else core.ShapedArray((), dtype).str_short(True)[:-2]
+
+
+def _stack(traceback: Any, parent: Op | None) -> tuple[Source, ...]:
+    inherited = parent.stack if parent else ()
+    if traceback is None:
+        return inherited
+    own = user_frames(_frames(traceback))
+    if inherited and (not own or (owner(own[0].file) != "user" == owner(inherited[0].file))):
+        return inherited
+    return (*own, *inherited)
+
+
+def _frames(traceback: Any) -> Iterator[Source]:
+    """The frames inside the innermost trace. Those beyond may be an earlier caller's."""
+    for code, offset in zip(*traceback.raw_frames(), strict=True):
+        if owner(code.co_filename) != "engine":
+            yield _source(code, code.co_filename, offset)
+        elif code.co_name.startswith("trace_to_jaxpr"):
+            return
+
+
+@functools.lru_cache(maxsize=2**16)
+def _source(code: CodeType, file: str, offset: int) -> Source:
+    # Equal code objects can come from different files, so `file` is part of the key.
+    return Source(file, xla_client.Traceback.code_addr2line(code, offset))

@@ -1,0 +1,1 @@
+"""Getting a function and its arguments out of the user's own program."""

@@ -1,0 +1,110 @@
+"""Which of a script's jitted functions is the step."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright._jax.interception import mesh_restorer
+from meshwright._jax.stages import Program, function_name, trace
+from meshwright._jax.tagging import Flow, tag
+
+_STEP_WORDS = {"step", "train", "update"}
+_OTHER_WORDS = {"eval", "evaluate", "valid", "validate", "val", "test", "init", "create", "make"}
+_MOST_CALLS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class _Candidate:
+    program: Program
+    in_context: Callable[[], Any]
+    is_step: bool
+    initialises: bool
+    work: int
+
+
+class Chooser:
+    """Watches calls, and hands the chosen one to `take`, which must not return.
+
+    Without a wanted name, that is the first call that differentiates, carries donated state, is
+    named like a step, or is fed its own results. Failing all that, `take_best` picks the heaviest.
+    """
+
+    def __init__(self, wanted: str | None, take: Callable[[Program], None]) -> None:
+        self.wanted, self.take = wanted, take
+        self.names: dict[str, bool] = {}  # each jitted function, and whether it has been called
+        self.candidates: dict[str, _Candidate] = {}
+        self.calls = 0
+
+    def defined(self, fn: Any) -> None:
+        self.names.setdefault(function_name(fn), False)
+
+    def called(self, program: Program, fed_back: bool) -> None:
+        name = program.name
+        self.names[name] = True
+        if self.wanted is not None:
+            if self.wanted in (name, getattr(program.fn, "__qualname__", name)):
+                self.take(program)
+            return
+        try:
+            candidate = _judge(program)
+        except Exception:  # the analysis meets the same error, and is the one to explain it
+            return self.take(program)
+        known = self.candidates.get(name)
+        if candidate.is_step or (
+            fed_back and not _words(name) & _OTHER_WORDS and _carries(program)
+        ):
+            self.take(program)
+        if known is None or candidate.work > known.work:
+            self.candidates[name] = candidate
+        self.calls += 1
+        if self.calls == _MOST_CALLS and all(self.names.values()):
+            self.take_best()
+
+    def take_best(self, *, even_initialisation: bool = False) -> None:
+        """Returns only if there is nothing to take."""
+        found = [c for c in self.candidates.values() if even_initialisation or not c.initialises]
+        if found:
+            best = max(found, key=lambda c: (not c.initialises, c.work))
+            with best.in_context():
+                self.take(best.program)
+
+
+def _judge(program: Program) -> _Candidate:
+    traced = trace(program)
+    _, flow = tag(traced.inner.jaxpr)
+    words = _words(program.name)
+    taken, made = (sum(value.bytes for value in vs) for vs in (flow.arguments, flow.results))
+    initialises = "init" in words or (made > 16 * taken and taken < 1024)
+    computes = any(op.primitive not in _ONLY_PLACING for op in flow.ops)
+    differentiates = any("transpose(" in op.scopes for op in flow.ops)
+    donates_state = any(traced.donated) and computes and _carried_bytes(flow) > 0
+    named = bool(words & _STEP_WORDS)
+    is_step = (
+        not initialises and not words & _OTHER_WORDS and (differentiates or donates_state or named)
+    )
+    work = sum(value.bytes for op in flow.ops for value in op.outputs)
+    return _Candidate(program, mesh_restorer(), is_step, initialises, work)
+
+
+_ONLY_PLACING = frozenset({"sharding_constraint", "reshard", "convert_element_type", "copy", "jit"})
+
+
+def _carries(program: Program) -> bool:
+    """Whether more than a key or a counter goes round the loop."""
+    _, flow = tag(trace(program).inner.jaxpr)
+    return _carried_bytes(flow) > 64
+
+
+def _carried_bytes(flow: Flow) -> int:
+    """The bytes of the arguments that have a result of the same type."""
+    before, after = (
+        Counter((value.shape, value.dtype, value.bytes) for value in values)
+        for values in (flow.arguments, flow.results)
+    )
+    return sum(size * count for (_, _, size), count in (before & after).items())
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))

@@ -1,0 +1,35 @@
+"""A failure in the user's code, as one message at the user's own line."""
+
+import traceback
+
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.source import Source, owner
+
+
+def user_line(error: BaseException) -> Source | None:
+    """The innermost line of the user's that was running."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return Source(error.filename, error.lineno)
+    frames = [
+        Source(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    for whose in ("user", "installed"):
+        found = [f for f in frames if owner(f.file) == whose and not f.file.startswith("<")]
+        if found:
+            return found[-1]
+    return None
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether meshwright itself went wrong. Such a traceback must not be hidden."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return owner(files[-1]) == "meshwright" and not isinstance(error, MeshwrightError)
+
+
+def as_error(error: BaseException, what: str, fix: str) -> MeshwrightError:
+    reason = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+    # JAX appends advice on its own tracebacks, and none is shown here.
+    reason = reason.split("\n--------------------\n")[0].strip()
+    message = f"{what} raised {type(error).__name__}" + (f": {reason}" if reason else "")
+    return MeshwrightError(message, fix, user_line(error))

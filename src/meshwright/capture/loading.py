@@ -1,0 +1,133 @@
+"""Running the user's code as Python itself would: a script, or a function in a file or module."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from meshwright.model.errors import MeshwrightError
+
+_FORMS = "name a script (train.py), or a function that returns (fn, args) (train.py:build, pkg.mod:build)"
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A file or a module, and the function in it that returns `(fn, args)`, if one is named."""
+
+    file: Path | None
+    module: str | None
+    factory: str | None
+
+    def __str__(self) -> str:
+        return str(self.file or self.module)
+
+
+def locate(text: str) -> Location:
+    place, colon, name = text.rpartition(":")
+    if Path(text).exists() or not colon or not name.isidentifier():
+        place, name = text, ""
+    path = Path(place)
+    if path.is_file():
+        return Location(path, None, name or None)
+    if path.is_dir() and not name:
+        raise MeshwrightError(f"{place} is a folder", _FORMS)
+    if name and not place.endswith(".py") and all(map(str.isidentifier, place.split("."))):
+        return Location(None, place, name)
+    nearby = [file.name for file in path.parent.glob("*.py")] if path.parent.is_dir() else []
+    close = get_close_matches(path.name, nearby, n=1)
+    raise MeshwrightError(
+        f"there is no file {place}",
+        f"did you mean {path.with_name(close[0])}?" if close else _FORMS,
+    )
+
+
+@contextmanager
+def as_main(location: Location, arguments: Sequence[str]) -> Iterator[None]:
+    """The `sys.argv` and `sys.path` that Python would set."""
+    folder = location.file.resolve().parent if location.file else Path.cwd()
+    with (
+        mock.patch.object(sys, "argv", [str(location), *arguments]),
+        mock.patch.object(sys, "path", [str(folder), *sys.path]),
+    ):
+        yield
+
+
+def run_script(location: Location) -> None:
+    assert location.file is not None
+    runpy.run_path(os.path.abspath(location.file), run_name="__main__")
+
+
+def call_factory(location: Location) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    module, name = _import(location), location.factory or ""
+    factory = getattr(module, name, None)
+    if not callable(factory):
+        own = [n for n, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
+        listed = f"it has {', '.join(get_close_matches(name, own) or own)}" if own else _FORMS
+        raise MeshwrightError(f"{location} has no function `{name}`", listed)
+    fix = f"make `{name}` take no arguments and return (fn, args), or use --fn {name} on the script"
+    try:
+        inspect.signature(factory).bind()
+    except TypeError:
+        raise MeshwrightError(f"`{name}` in {location} needs arguments", fix) from None
+    match made := factory():
+        case (fn, tuple() | list() as args) if callable(fn):
+            return fn, tuple(args)
+    raise MeshwrightError(f"`{name}` returned a {type(made).__name__}, not (fn, args)", fix)
+
+
+def _import(location: Location) -> Any:
+    if location.file is None:
+        wanted = location.module or ""
+        try:
+            return importlib.import_module(wanted)
+        except ModuleNotFoundError as error:
+            if not f"{wanted}.".startswith(f"{error.name}."):
+                raise  # the module is there, and one of its own imports failed
+            raise MeshwrightError(f"there is no module {wanted}", _FORMS) from None
+    name = location.file.stem if location.file.stem not in sys.modules else "meshwright_program"
+    loader = importlib.machinery.SourceFileLoader(name, os.path.abspath(location.file))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def once_imported(name: str, then: Callable[[], None]) -> Iterator[None]:
+    """Call `then` as soon as a module has been imported, without importing it.
+
+    Scripts set `JAX_*` and `XLA_FLAGS` before they import JAX, which must not start without them.
+    """
+    if name in sys.modules:
+        then()
+        yield
+        return
+
+    class Finder(importlib.abc.MetaPathFinder):
+        def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
+            if fullname != name:
+                return None
+            others = (finder for finder in sys.meta_path if finder is not self)
+            spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: (execute(module), then())  # type: ignore
+            return spec
+
+    sys.meta_path.insert(0, finder := Finder())
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)

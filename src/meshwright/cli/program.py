@@ -1,0 +1,59 @@
+"""What the commands that analyse a PROGRAM share."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from meshwright.hardware.target import Target, parse_target
+from meshwright.model.files import require_writable
+
+if TYPE_CHECKING:
+    from meshwright._jax.stages import Program
+
+T = TypeVar("T")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "program",
+        metavar="PROGRAM",
+        help="a script, or file.py:name or package.module:name for a function that returns "
+        "(fn, args). The script's own flags go after --",
+    )
+    parser.add_argument(
+        "--target",
+        metavar="T",
+        help="cpu:8, v5e:8x8, v5p:4x4x4, h100:64 and the like (default: the program's own devices)",
+    )
+    parser.add_argument("--fn", metavar="NAME", help="the jitted function (default: the step)")
+    parser.add_argument("--json", metavar="FILE", help="also save the result as JSON")
+    parser.set_defaults(script_arguments=[])  # `main` fills these in
+
+
+def target_of(options: argparse.Namespace) -> Target | None:
+    return None if options.target is None else parse_target(options.target)
+
+
+def analyse_program(options: argparse.Namespace, analyse: "Callable[[Program], T]") -> T:
+    """Run PROGRAM as far as its step, and return `analyse(program)`.
+
+    `program` has `.fn` (a `jax.jit` function), `.args`, `.kwargs` and `.name`. Large arguments are
+    arrays with a type and a sharding but no data. This is a callback because `nnx.jit` functions
+    can be traced only from inside their call. Errors in the user's code become `MeshwrightError`s.
+    """
+    from meshwright.capture.session import capture
+    from meshwright.render.terminal import show
+
+    if options.json:
+        require_writable(options.json)
+    captured = capture(
+        options.program,
+        analyse,
+        target=target_of(options),
+        wanted=options.fn,
+        arguments=options.script_arguments,
+    )
+    if captured.others and not options.fn:
+        others = ", ".join(captured.others)
+        show(f"Chose `{captured.name}`. Other jitted functions, for --fn: {others}\n", stderr=True)
+    return captured.result

@@ -1,0 +1,1 @@
+"""The program that `meshwright demo` explains."""

@@ -1,0 +1,144 @@
+"""`explain`: compile a function for a target, and report what came of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from meshwright._jax.backends import attached_target, capacity_of
+from meshwright._jax.executable import Compiled, compile_lowered
+from meshwright._jax.extras import require_compiler
+from meshwright._jax.lowering import Lowered, lower
+from meshwright._jax.stages import Program, Traced, trace, with_program
+from meshwright.explainer import donation, lines, memory
+from meshwright.explainer.answer import plain_answer
+from meshwright.explainer.collectives import find_exchanges
+from meshwright.explainer.context import Argument, Context, Result
+from meshwright.explainer.copies import find_copies
+from meshwright.explainer.findings import copying, crowding, donations
+from meshwright.explainer.findings.exchanges import exchange_findings
+from meshwright.explainer.origins import Origins
+from meshwright.explainer.report import Report
+from meshwright.hardware.target import Target, parse_target
+from meshwright.hlo.buffers import read_buffers
+from meshwright.hlo.flatten import flatten
+from meshwright.hlo.flops import matrix_flops
+from meshwright.hlo.schema import parse
+from meshwright.model.finding import ranked
+
+
+def explain(fn: Callable[..., Any], target: str | Target | None = None) -> Callable[..., Report]:
+    """Report what `fn` copies, sends and keeps, as the compiler for `target` builds it.
+
+    ```python
+    report = mw.explain(step, target="v5e:8x8")(params, batch)
+    print(report)
+    ```
+
+    `fn` is plain or jitted (`jax.jit`, `nnx.jit`, `eqx.filter_jit`). A jitted one keeps its
+    donation, static arguments and shardings. Arguments are arrays or `jax.ShapeDtypeStruct`s.
+    Nothing is run, allocated or donated.
+
+    `target` is "cpu:N", a TPU slice such as "v5e:8x8", or GPUs such as "h100:64". None means the
+    arguments' own devices, or simulated CPUs for an abstract mesh.
+    """
+    machine = None if target is None else parse_target(target)
+    if machine:
+        require_compiler(machine)
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        return with_program(fn, args, kwargs, lambda program: explain_program(program, machine))
+
+    return explained
+
+
+def explain_program(
+    program: Program, target: Target | None, progress: Callable[[str], None] = lambda _: None
+) -> Report:
+    progress(f"tracing {program.name}")
+    traced = trace(program)
+    lowered = lower(traced, target)
+    progress(f"compiling {program.name} for {target or attached_target(lowered.devices)}")
+    compiled = compile_lowered(lowered)
+    progress("reading the compiled program")
+    return analyse(traced, lowered, compiled, target)
+
+
+def analyse(traced: Traced, lowered: Lowered, compiled: Compiled, target: Target | None) -> Report:
+    name = str(target or attached_target(lowered.devices))
+    capacity = target.chip.memory_bytes if target else capacity_of(lowered.devices[0])
+    cx = _context(traced, lowered, compiled, capacity)
+    fits = None if capacity is None else cx.reserved_bytes <= capacity
+    if compiled.out_of_memory:
+        fits = False
+    exchanges = find_exchanges(cx)
+    copied = find_copies(cx, exchanges)
+    copies = tuple(one.copy for one in copied)
+    outputs, lost = donation.outputs(cx), donation.unused_donations(cx)
+    fates, constants = lines.find_fates(cx), lines.find_constants(cx)
+    held = memory.held_at_peak(cx)
+    findings = [
+        *([crowding.out_of_memory(cx, held, name)] if fits is False else []),
+        *copying.copy_findings(cx, copied),
+        *donations.lost_donations(lost),
+        *donations.inner_donations(cx),
+        *donations.missing_donations(cx, fits),
+        *donations.large_constants(constants),
+        *exchange_findings(cx, exchanges),
+        *crowding.replicated(cx, held),
+        *crowding.idle_devices(cx, name, target.size if target else cx.devices),
+    ]
+    return Report(
+        function=traced.name,
+        target=name,
+        compiler=compiled.compiler,
+        mesh=cx.meshes[0] if cx.meshes else {},
+        answer=plain_answer(cx, outputs, copies, fates),
+        outputs=outputs,
+        unused_donations=lost,
+        copies=copies,
+        constants=constants,
+        lines=lines.find_lines(cx, fates),
+        collectives=tuple(exchange.collective for exchange in exchanges),
+        flops=matrix_flops(cx.graph),
+        peak_bytes=compiled.peak_bytes or cx.reserved_bytes,
+        fits=fits,
+        memory=memory.summarise(cx, held),
+        findings=ranked(findings),
+    )
+
+
+def _context(traced: Traced, lowered: Lowered, compiled: Compiled, capacity: int | None) -> Context:
+    if compiled.dump:
+        dump = parse("Dump", compiled.dump)
+        module, assignment = dump.module, dump.assignment
+    else:
+        module, assignment = (
+            parse("Module", compiled.module),
+            parse("Assignment", compiled.assignment),
+        )
+    graph, flow = flatten(module), lowered.flow
+    arrays = dict(zip(lowered.parameters, graph.parameters, strict=True))
+    described = zip(traced.argument_paths, flow.arguments, traced.donated, strict=True)
+    arguments = [
+        Argument(n, path, value, donated, arrays.get(n))
+        for n, (path, value, donated) in enumerate(described)
+    ]
+    results = []
+    for n, (path, value) in enumerate(zip(traced.result_paths, flow.results, strict=True)):
+        place = lowered.leading_results + n
+        donor = lowered.parameters[graph.donations[place]] if place in graph.donations else None
+        results.append(
+            Result(path, value, graph.results[place], None if donor is None else arguments[donor])
+        )
+    return Context(
+        traced=traced,
+        flow=flow,
+        graph=graph,
+        buffers=read_buffers(assignment, compiled.platform),
+        origin=Origins(module, flow),
+        arguments=arguments,
+        results=results,
+        meshes=lowered.meshes,
+        devices=len(lowered.devices),
+        platform=compiled.platform,
+        capacity=capacity,
+    )

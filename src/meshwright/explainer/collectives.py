@@ -1,0 +1,114 @@
+"""Every exchange between devices in a compiled program."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.explainer.blame import REDUCTIONS, Cause, cause_of
+from meshwright.explainer.context import Argument, Context
+from meshwright.explainer.walks import downstream, moves, renames, upstream
+from meshwright.hlo.graph import COLLECTIVES, Array, Node
+from meshwright.hlo.groups import axes_crossed, device_groups
+from meshwright.model.collective import Collective, wire_bytes
+
+_UPDATE_RULE = frozenset(
+    {"add", "subtract", "multiply", "divide", "negate", "select", "dynamic-update-slice"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A collective, with what the findings need to judge it."""
+
+    collective: Collective
+    node: Node
+    cause: Cause
+
+
+def find_exchanges(cx: Context) -> list[Exchange]:
+    return [_exchange(cx, node) for node in cx.graph.nodes if node.opcode in COLLECTIVES]
+
+
+def _exchange(cx: Context, node: Node) -> Exchange:
+    kind, results = node.opcode, node.outputs
+    if kept := _scattered(node):
+        kind, results = "reduce-scatter", kept
+    groups = device_groups(node.proto, cx.devices)
+    size = sum(array.shape.bytes for array in results)
+    axes = _axes(cx, groups)
+    group_size = _ring_size(groups) if kind == "collective-permute" else groups.shape[1]
+    cause = cause_of(cx, node)
+    shapes = [str(array.shape) for array in results]
+    collective = Collective(
+        kind=kind,
+        axes=axes,
+        result_bytes=size,
+        wire_bytes=wire_bytes(kind, size, group_size),
+        count=node.scope.count,
+        source=cause.origin.source,
+        group_size=group_size,
+        shape=shapes[0] if len(shapes) == 1 else f"({', '.join(shapes)})",
+        phase=cause.origin.phase or cx.origin(node).phase or "forward",
+        parameters=_parameters(cx, node, cause),
+        in_loop=node.scope.innermost_loop is not None,
+    )
+    return Exchange(collective, node, cause)
+
+
+def _scattered(node: Node) -> list[Array]:
+    """TPU spells reduce-scatter as an all-reduce and a slice in one fusion. Returns the slices."""
+    if node.opcode != "all-reduce" or node.kernel is None:
+        return []
+    users = [user for array in node.outputs for user in array.users]
+    sliced = all(user.opcode == "dynamic-slice" and user.kernel is node.kernel for user in users)
+    return [user.outputs[0] for user in users] if sliced else []
+
+
+def _axes(cx: Context, groups: np.ndarray) -> tuple[str, ...]:
+    """The axes in whichever of the program's meshes describes the groups most tightly."""
+    named = [(axes_crossed(groups, mesh), mesh) for mesh in cx.meshes]
+    return min(named, key=lambda n: math.prod(n[1][axis] for axis in n[0]), default=((), {}))[0]
+
+
+def _ring_size(pairs: np.ndarray) -> int:
+    """The most devices that a permutation links into one chain or cycle."""
+    target_of, longest = dict(pairs.tolist()), 1
+    starts = target_of.keys() - set(target_of.values())
+    for device in (*starts, *target_of):
+        chain = {device}
+        while device in target_of:
+            chain.add(device := target_of.pop(device))
+        longest = max(longest, len(chain))
+    return longest
+
+
+def _parameters(cx: Context, node: Node, cause: Cause) -> tuple[str, ...]:
+    def carries(before: Node) -> bool:
+        return moves(before) or before.opcode in COLLECTIVES - REDUCTIONS
+
+    if node.opcode not in REDUCTIONS:
+        roots = (root for array in node.inputs for root in upstream(array, carries))
+        found = [cx.argument_of.get(root) for root in roots]
+    elif cause.origin.phase == "backward":
+        found = [_updated_by(cx, array) for array in node.outputs]
+    else:
+        found = []
+    return tuple(dict.fromkeys(argument.path for argument in found if argument))
+
+
+def _updated_by(cx: Context, gradient: Array) -> Argument | None:
+    """The first argument that a gradient is combined with, element by element."""
+
+    def elementwise(node: Node) -> bool:
+        return moves(node) or node.opcode in _UPDATE_RULE or node.opcode in COLLECTIVES
+
+    met = [
+        cx.argument_of.get(root)
+        for array, user in downstream(gradient, elementwise)
+        if user is None and array.producer.opcode in _UPDATE_RULE
+        for operand in array.producer.inputs
+        if operand.shape.size > 1
+        for root in upstream(operand, renames)
+    ]
+    return min(filter(None, met), key=lambda argument: argument.position, default=None)

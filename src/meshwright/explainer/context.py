@@ -1,0 +1,143 @@
+"""A compiled program beside the traced one: all that the analyses read."""
+
+import ast
+import linecache
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from meshwright._jax.stages import Traced
+from meshwright._jax.tagging import Flow, Value
+from meshwright.explainer.origins import Origin, Origins, at_line
+from meshwright.hlo.buffers import Buffers
+from meshwright.hlo.graph import CARRY, CONTEXT, EXIT, STORE, Array, Graph, Node
+from meshwright.model.source import Source, owner
+
+#: Below this, an array is not worth a warning.
+LARGE = 64 * 1024
+_REACH = 256
+_FREE = frozenset({"parameter", "constant", "bitcast", CARRY, EXIT, CONTEXT})
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Argument:
+    """`array` is its shard in the compiled program, or None where JAX dropped it as unread."""
+
+    position: int
+    path: str
+    value: Value
+    donated: bool
+    array: Array | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Result:
+    """`written_into` is the donated argument whose buffer it takes."""
+
+    path: str
+    value: Value
+    array: Array
+    written_into: Argument | None
+
+
+@dataclass(frozen=True)
+class Context:
+    traced: Traced
+    flow: Flow
+    graph: Graph
+    buffers: Buffers
+    origin: Origins
+    arguments: list[Argument]
+    results: list[Result]
+    meshes: list[dict[str, int]]
+    devices: int
+    platform: str
+    capacity: int | None
+
+    @cached_property
+    def argument_of(self) -> dict[Array, Argument]:
+        return {argument.array: argument for argument in self.arguments if argument.array}
+
+    @cached_property
+    def result_of(self) -> dict[Array, Result]:
+        return {result.array: result for result in self.results}
+
+    @cached_property
+    def reserved_bytes(self) -> int:
+        return sum(self.buffers.pools.values())
+
+    @cached_property
+    def trains(self) -> bool:
+        return any("transpose(" in op.scopes for op in self.flow.ops)
+
+    @cached_property
+    def traffic(self) -> int:
+        """Roughly the bytes that one call touches: what a cost is compared with."""
+        written = sum(
+            _bytes_written(node) * (node.scope.count or 1)
+            for node in self.graph.nodes
+            if node.kernel is None and node.opcode not in _FREE
+        )
+        return max(1, written + self.buffers.pools["argument"])
+
+    @cached_property
+    def returns(self) -> Origin:
+        """The function's `return`, which decides the order and layout of its results."""
+        return at_line(_return_line(self.traced.defined_at, self.flow))
+
+
+def type_of(value: Value) -> str:
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+def size_of(value: Value) -> int:
+    return math.prod(value.shape)
+
+
+def ancestry(value: Value) -> list[Value]:
+    """`value`, and the values of its shape from which it is computed, nearest first."""
+    found, seen = [value], {value}
+    for later in found:
+        if later.producer and len(found) < _REACH:
+            alike = [v for v in later.producer.inputs if v.shape == value.shape and v not in seen]
+            found += alike
+            seen.update(alike)
+    return found
+
+
+def _bytes_written(node: Node) -> int:
+    work = node.inputs[0].producer if node.opcode == STORE else node
+    if work.opcode == "dynamic-update-slice":
+        return work.inputs[1].shape.bytes
+    return sum(array.shape.bytes for array in node.outputs)
+
+
+def _return_line(defined_at: Source | None, flow: Flow) -> Source | None:
+    """The first `return` at or after the last line that was traced, or else the definition."""
+    if defined_at is None or owner(defined_at.file) == "engine":
+        return next((op.stack[-1] for op in reversed(flow.ops) if op.stack), None)
+    try:
+        tree = ast.parse("".join(linecache.getlines(defined_at.file)))
+    except SyntaxError:  # a notebook cell with magics, or a file edited since
+        return defined_at
+    for function in ast.walk(tree):
+        if not isinstance(function, ast.FunctionDef):
+            continue
+        if min(n.lineno for n in (function, *function.decorator_list)) != defined_at.line:
+            continue
+        span = range(function.lineno, (function.end_lineno or 0) + 1)
+        outermost = (op.stack[-1] for op in flow.ops if op.stack)
+        last = max(
+            (s.line for s in outermost if s.file == defined_at.file and s.line in span), default=0
+        )
+        later = [r.lineno for r in _own_returns(function) if (r.end_lineno or 0) >= last]
+        return Source(defined_at.file, min(later)) if later else defined_at
+    return defined_at
+
+
+def _own_returns(node: ast.AST) -> list[ast.Return]:
+    found = [node] if isinstance(node, ast.Return) else []
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef):
+            found += _own_returns(child)
+    return found

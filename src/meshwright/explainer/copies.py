@@ -1,0 +1,232 @@
+"""Why XLA made each large copy, and which line is behind it.
+
+An inserted copy has no line of its own, so the reason is read from what flows in and out of it.
+"""
+
+from dataclasses import dataclass
+
+from meshwright.explainer.collectives import Exchange
+from meshwright.explainer.context import LARGE, Argument, Context, Result, ancestry
+from meshwright.explainer.moves import Move, find_moves
+from meshwright.explainer.origins import Origin, origin_of
+from meshwright.explainer.report import Copy, CopyReason
+from meshwright.explainer.walks import (
+    UPDATES,
+    Lineage,
+    downstream,
+    in_place_input,
+    maker,
+    readers,
+    renames,
+    upstream,
+)
+from meshwright.hlo.graph import CARRY, COLLECTIVES, EXIT, STORE, Array, Node
+
+_SMALLEST = 32  # loop counters and keys are always copied
+_TELLING = ("not-donated", "old-value-needed", "crossed", "returned")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """`others` are the operations that still need the old contents."""
+
+    reason: CopyReason
+    origin: Origin
+    others: tuple[Origin, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Copying:
+    """A copy, with what the findings need to explain it.
+
+    `round_trip` marks an argument that is put in another layout and then put back.
+    """
+
+    copy: Copy
+    verdict: Verdict
+    argument: Argument | None
+    round_trip: bool
+
+
+def find_copies(cx: Context, exchanges: list[Exchange]) -> list[Copying]:
+    # In a small program, a copy that answers "view or copy?" counts if it is large beside the rest.
+    largest = max((array.shape.bytes for array in cx.graph.parameters), default=0)
+    least = min(LARGE, max(_SMALLEST, largest // 2))
+    moves = [move for move in find_moves(cx) if move.after.shape.bytes >= least]
+    found = map(_Judge(cx, moves, exchanges).explain, moves)
+    return [one for one in found if one.copy.bytes >= LARGE or one.copy.reason in _TELLING]
+
+
+class _Judge:
+    def __init__(self, cx: Context, moves: list[Move], exchanges: list[Exchange]) -> None:
+        self.cx, self.lineage = cx, Lineage(cx)
+        self.causes = {exchange.node: exchange.cause.origin for exchange in exchanges}
+        self.heir = {result.written_into: result for result in cx.results if result.written_into}
+        going_in: set[Argument | None] = set()
+        coming_out: set[Argument | None] = set()
+        for move in (move for move in moves if move.reordered):
+            (coming_out if self.returned_as(move.after) else going_in).add(self.whose(move))
+        self.round_trips = (going_in & coming_out) - {None}
+
+    def whose(self, move: Move) -> Argument | None:
+        return self.lineage.argument(move.before)
+
+    def explain(self, move: Move) -> Copying:
+        node, argument = move.after.producer, self.whose(move)
+        verdict = (
+            self.inside_one_operation(move)
+            or self.of_layout(move)
+            or self.of_crossing(move)
+            or self.of_write(move)
+            or self.of_branch(move)
+            or self.of_result(move)
+            or self.of_loop(move)
+            or Verdict("unknown", self.next_or_last(move))
+        )
+        copy = Copy(
+            bytes=move.after.shape.bytes,
+            count=node.scope.count,
+            in_loop=node.scope.innermost_loop is not None,
+            source=verdict.origin.source or self.cx.origin(node).source,
+            reason=verdict.reason,
+            shape=str(move.after.shape),
+            argument=argument.path if argument else None,
+        )
+        return Copying(copy, verdict, argument, move.reordered and argument in self.round_trips)
+
+    def inside_one_operation(self, move: Move) -> Verdict | None:
+        """Copies that no way of writing the line avoids, such as the random generator's."""
+        around = self.loop_around(move)
+        if around and around.exact:
+            return Verdict("internal", around)
+        if move.update and not self.cx.origin(move.update).exact:
+            return Verdict("internal", maker(self.cx, move.after))
+        made = (array.producer.opcode for array in upstream(move.before, _within_a_trip))
+        if not move.update and all(opcode in ("constant", "broadcast", "iota") for opcode in made):
+            return Verdict("internal", self.next_or_last(move))
+        return None
+
+    def of_layout(self, move: Move) -> Verdict | None:
+        if not move.reordered:
+            return None
+        cx, node = self.cx, move.after.producer
+        neighbours = (
+            *(user for _, user in downstream(move.after, renames) if user),
+            *(array.producer for array in upstream(move.before, renames)),
+        )
+        if exchange := next((n for n in neighbours if n.opcode in COLLECTIVES), None):
+            return Verdict("layout", self.causes[exchange])
+        own = cx.origin(node.inputs[0].producer if node.opcode == STORE else node)
+        if own.primitive in ("transpose", "reshape"):
+            return Verdict("layout", own)
+        write = self.write_to(move.after)
+        return Verdict("layout", cx.origin(write) if write else self.next_or_last(move))
+
+    def of_crossing(self, move: Move) -> Verdict | None:
+        """Donated arguments are paired with results by position, not by what each is made from."""
+        if self.loop_around(move):
+            return None
+        argument = self.whose(move)
+        for result in (self.returned_as(move.after), argument and self.heir.get(argument)):
+            sources = self.made_from(result) if result and result.written_into else None
+            if result and sources and result.written_into not in sources:
+                return Verdict("crossed", self.cx.returns)
+        return None
+
+    def made_from(self, result: Result) -> set[Argument]:
+        """The donated arguments of which a result is an update."""
+        if began := self.lineage.argument(result.array):
+            return {began} if began.donated else set()
+        positions = (value.argument for value in ancestry(result.value))
+        arguments = (self.cx.arguments[n] for n in positions if n is not None)
+        return {a for a in arguments if a.donated and a.value.dtype == result.value.dtype}
+
+    def of_write(self, move: Move) -> Verdict | None:
+        cx, argument = self.cx, self.whose(move)
+        write = move.update or self.write_to(move.after)
+        if write and argument and not argument.donated and self.is_untouched(move):
+            return Verdict("not-donated", cx.origin(write))
+        write = write or self.write_behind(move.before)
+        if write and (others := self.old_readers(write)):
+            return Verdict("old-value-needed", cx.origin(write), others)
+        return Verdict("rewrite", cx.origin(move.update)) if move.update else None
+
+    def of_branch(self, move: Move) -> Verdict | None:
+        for array, user in downstream(move.after, _within_a_trip):
+            node = array.producer
+            if node.opcode == EXIT and node.proto.opcode == "conditional" and user is None:
+                return Verdict("branch", self.cx.origin(node))
+        return None
+
+    def of_result(self, move: Move) -> Verdict | None:
+        if self.loop_around(move):
+            return None
+        cx, argument, result = self.cx, self.whose(move), self.returned_as(move.after)
+        untouched = argument is not None and self.is_untouched(move)
+        if result and (untouched or sum(r.value is result.value for r in cx.results) > 1):
+            return Verdict("returned", cx.returns)
+        result = self.heir.get(argument) if argument and untouched else result
+        if result and result.written_into and (op := result.value.producer):
+            return Verdict("donated-in-use", origin_of(op))
+        return Verdict("returned", cx.returns) if result else None
+
+    def of_loop(self, move: Move) -> Verdict | None:
+        reached = (array.producer for array, _ in downstream(move.after, renames))
+        entered = next((self.cx.origin(node) for node in reached if node.opcode == CARRY), None)
+        loop = self.loop_around(move) or entered
+        return loop and Verdict("internal" if loop.exact else "loop-carry", loop)
+
+    def loop_around(self, move: Move) -> Origin | None:
+        scope = move.after.producer.scope.innermost_loop
+        return self.cx.origin(scope.loop) if scope and scope.loop else None
+
+    def is_untouched(self, move: Move) -> bool:
+        """Whether what is copied is an argument as it arrived."""
+        return any(array in self.cx.argument_of for array in upstream(move.before, _within_a_trip))
+
+    def returned_as(self, array: Array) -> Result | None:
+        reached = (self.cx.result_of.get(a) for a, _ in downstream(array, _within_a_trip))
+        return next(filter(None, reached), None)
+
+    def write_to(self, array: Array) -> Node | None:
+        """The user's update that overwrites this array's buffer."""
+        for reached, user in downstream(array, renames):
+            overwritten = (in_place_input(user, out) for out in user.outputs) if user else ()
+            if user and reached in overwritten and self.cx.origin(user).exact:
+                return user
+        return None
+
+    def write_behind(self, array: Array) -> Node | None:
+        made = (before.producer for before in upstream(array, _within_a_trip))
+        return next((n for n in made if n.opcode in UPDATES and self.cx.origin(n).exact), None)
+
+    def old_readers(self, write: Node) -> tuple[Origin, ...]:
+        """What else needs the contents that `write` replaces."""
+        cx, own, found = self.cx, self.cx.origin(write), {}
+        for old in upstream(write.inputs[0], _within_a_trip):
+            for array, user in downstream(old, _within_a_trip):
+                if user is None and array in cx.result_of:
+                    found[cx.returns.source] = cx.returns
+                elif (
+                    user
+                    and user.opcode != CARRY
+                    and (user.kernel or user) is not (write.kernel or write)
+                ):
+                    origin = self.reader(user, own)
+                    if origin.source and origin.op is not own.op:
+                        found[origin.source] = origin
+        return tuple(found.values())
+
+    def reader(self, node: Node, write: Origin) -> Origin:
+        """XLA drops the label of a slice that it merges, but the traced program still has it."""
+        origin = self.cx.origin(node)
+        traced = write.op.inputs[0].users if write.op and not origin.exact else ()
+        return next((origin_of(op) for op in traced if op is not write.op), origin)
+
+    def next_or_last(self, move: Move) -> Origin:
+        after = readers(self.cx, move.after)
+        return self.cx.origin(after[0]) if after else maker(self.cx, move.before)
+
+
+def _within_a_trip(node: Node) -> bool:
+    return renames(node) and node.opcode != CARRY

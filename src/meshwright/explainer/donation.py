@@ -1,0 +1,95 @@
+"""Which results take over a donated buffer, and why the other donations are lost."""
+
+from collections import defaultdict
+
+from meshwright.explainer.context import Argument, Context, Result, ancestry, size_of, type_of
+from meshwright.explainer.report import DonationReason, Output, UnusedDonation
+from meshwright.model.source import Source
+
+
+def outputs(cx: Context) -> tuple[Output, ...]:
+    return tuple(
+        Output(
+            path=result.path,
+            buffer="donated" if result.written_into else "new",
+            argument=result.written_into.path if result.written_into else None,
+            shape=type_of(result.value),
+            bytes=result.array.shape.bytes,
+        )
+        for result in cx.results
+    )
+
+
+def unused_donations(cx: Context) -> tuple[UnusedDonation, ...]:
+    taken = {result.written_into for result in cx.results}
+    lost = [argument for argument in cx.arguments if argument.donated and argument not in taken]
+    twins = pair_with_new_results(cx, lost)
+    found = []
+    for argument in lost:
+        result = twins.get(argument)
+        reason, why, source = _why_lost(cx, argument, result)
+        size = local_bytes(argument, result)
+        found.append(
+            UnusedDonation(argument.path, reason, why, size, result and result.path, source)
+        )
+    return tuple(found)
+
+
+def pair_with_new_results(cx: Context, arguments: list[Argument]) -> dict[Argument, Result]:
+    """For each argument, a newly allocated result of its shape: of its dtype too, if there is one."""
+    free: dict[tuple[int, ...], list[Result]] = defaultdict(list)
+    for result in cx.results:
+        if result.written_into is None:
+            free[result.value.shape].append(result)
+    pairs: dict[Argument, Result] = {}
+    for same_dtype in (True, False):
+        for argument in (argument for argument in arguments if argument not in pairs):
+            candidates = free[argument.value.shape]
+            for result in candidates:
+                if not same_dtype or result.value.dtype == argument.value.dtype:
+                    pairs[argument] = result
+                    candidates.remove(result)
+                    break
+    return pairs
+
+
+def local_bytes(argument: Argument, twin: Result | None) -> int:
+    """An unread argument is not in the compiled program, so a like result stands in for it."""
+    if argument.array:
+        return argument.array.shape.bytes
+    if twin and size_of(twin.value):
+        return argument.value.bytes * twin.array.shape.size // size_of(twin.value)
+    return argument.value.bytes
+
+
+def _why_lost(
+    cx: Context, argument: Argument, result: Result | None
+) -> tuple[DonationReason, str, Source | None]:
+    defined = cx.traced.defined_at
+    if cx.traced.donation_disabled:
+        return "debug-nans", "jax_debug_nans turns all donation off", defined
+    if argument.array is None:
+        return "unread", "the function never reads it, so jit drops it", defined
+    if result is None:
+        why = f"no result that needs a buffer is shaped like it ({type_of(argument.value)})"
+        return "no-match", why, cx.returns.source
+    made = result.value.producer
+    source = made.source if made and made.source else cx.returns.source
+    if result.value.dtype != argument.value.dtype:
+        why = f"it is {argument.value.dtype}, and `{result.path}` is {result.value.dtype}"
+        return "dtype", why, _dtype_change(result, argument) or source
+    before, after = argument.array.shape, result.array.shape
+    if before.dims != after.dims:
+        why = f"each device holds {before} of it, and {after} of `{result.path}`"
+        return "resharded", why, source
+    why = f"XLA did not take it for `{result.path}`, whose layout or memory kind differs"
+    return "declined", why, source
+
+
+def _dtype_change(result: Result, argument: Argument) -> Source | None:
+    """The line at which a value shaped like the argument first leaves the argument's dtype."""
+    for op in (value.producer for value in ancestry(result.value)):
+        alike = (v for v in op.inputs if v.shape == argument.value.shape) if op else ()
+        if op and any(value.dtype == argument.value.dtype for value in alike):
+            return op.source
+    return None

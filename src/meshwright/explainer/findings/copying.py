@@ -1,0 +1,140 @@
+"""Findings about copies."""
+
+from collections.abc import Iterator
+
+from meshwright._jax.tagging import Op
+from meshwright.explainer.context import LARGE, Context
+from meshwright.explainer.copies import Copying
+from meshwright.explainer.findings.phrases import grouped, names, place, times
+from meshwright.model.finding import Finding
+from meshwright.model.units import format_bytes
+
+_AVOIDABLE = ("not-donated", "old-value-needed", "crossed", "returned", "rewrite", "branch")
+_WORTH_FIXING = 0.01  # of the bytes that a call touches
+_WORTH_KNOWING = 0.05
+_OF_THE_CHIP = 0.05
+
+
+def copy_findings(cx: Context, copies: list[Copying]) -> Iterator[Finding]:
+    def key(c: Copying) -> tuple[object, ...]:
+        return c.copy.source, c.copy.reason, c.copy.in_loop, c.round_trip
+
+    for group in grouped((c for c in copies if c.copy.reason != "internal"), key):
+        first = max(group, key=lambda c: c.copy.bytes)
+        cost = sum(c.copy.bytes * (c.copy.count or 1) for c in group)
+        share, reason = cost / cx.traffic, first.copy.reason
+        if reason in _AVOIDABLE:
+            serious = share >= _WORTH_FIXING or (first.copy.in_loop and first.copy.count is None)
+        elif reason == "layout":
+            crowds = cx.capacity is not None and first.copy.bytes >= _OF_THE_CHIP * cx.capacity
+            serious = (first.round_trip and share >= _WORTH_KNOWING) or bool(
+                crowds and first.argument
+            )
+        else:
+            serious = False
+        if not (serious or reason in _AVOIDABLE or share >= _WORTH_KNOWING):
+            continue
+        code = "layout-copy" if reason == "layout" else "needless-copy"
+        details, fix = _advice(cx, first)
+        yield Finding(
+            code="copy-in-loop" if first.copy.in_loop and reason != "layout" else code,
+            severity="warning" if serious and first.copy.bytes >= LARGE else "note",
+            source=first.copy.source,
+            message=_message(group, first, cost),
+            fix=fix,
+            details=details,
+            cost_bytes=None if any(c.copy.count is None for c in group) else cost,
+        )
+
+
+def _message(group: list[Copying], first: Copying, cost: int) -> str:
+    paths = list(dict.fromkeys(c.copy.argument for c in group if c.copy.argument))
+    size, count = format_bytes(first.copy.bytes), first.copy.count
+    subject = names(paths) if paths else first.copy.shape
+    alike = len({(c.copy.bytes, c.copy.count) for c in group}) == 1
+    many = len(paths) > 1
+    subject += f" ({'' if alike else 'up to '}{size}{' each' if many else ''})"
+    each = len(group) // max(1, len(paths))
+    how = f"{'are' if many else 'is'} copied"
+    if first.copy.reason == "layout":
+        how += " into another layout"
+    if first.round_trip:
+        how += " and back"
+    else:
+        how += f" {times(each)}" if each > 1 or first.copy.in_loop else " whole"
+    if count is None:
+        return f"{subject} {how} each time this runs, which depends on the data"
+    if first.copy.in_loop:
+        how += f" on each of {count:,} trips"
+    total = f", {format_bytes(cost)} a call" if cost != first.copy.bytes else ""
+    return f"{subject} {how}{total}"
+
+
+def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
+    here, path = first.copy.source, first.argument.path if first.argument else None
+    donate = f"donate `{path}` with jax.jit(..., donate_argnums=...)"
+    match first.copy.reason:
+        case "not-donated":
+            why = f"`{path}` is not donated, so this write must leave the caller's array as it was"
+            if inner := _donating_jit(first.verdict.origin.op):
+                name = inner.params["name"]
+                return (
+                    why,
+                    f"`{name}` donates it, but only the outermost jit's donations count",
+                ), (f"{donate} on `{cx.traced.name}`")
+            return (why,), donate
+        case "old-value-needed":
+            lines = ", ".join(place(other.source, here) for other in first.verdict.others[:3])
+            if first.verdict.others[0] is cx.returns:
+                why = f"{lines} returns the old value too, so this write cannot happen in place"
+                return (
+                    why,
+                ), "return only the updated array, or only the part of the old one you need"
+            return (f"{lines} reads the old value, so this write cannot happen in place",), (
+                "read from the updated array instead, or make this write depend on the read: "
+                "old, x = jax.lax.optimization_barrier((old, x))"
+            )
+        case "crossed":
+            why = "donated arguments are paired with results in order, and these are out of order"
+            return (why,), "return the updated arrays in the order of their arguments"
+        case "returned" if first.argument and not first.argument.donated:
+            why = "jit never returns a view: a result is a new buffer or a donated one"
+            return (why,), f"leave it out of the results and keep using the argument, or {donate}"
+        case "returned":
+            return ("each result needs a buffer of its own",), "return the array only once"
+        case "rewrite":
+            return ("XLA writes the whole array again to change a part of it",), (
+                "update along a dimension that is not sharded, or update each shard inside "
+                "jax.shard_map; on CPU, a 16-bit array is also rewritten through float32"
+            )
+        case "branch":
+            return ("the branches of a cond cannot all leave the array in place",), (
+                "branch on the small part that changes and write it after the cond, or use "
+                "jnp.where on that part"
+            )
+        case "layout" if first.argument and cx.platform != "cpu":
+            return ("this line works in another order of dimensions than the argument's",), (
+                "let XLA choose the argument's layout: give jit in_shardings and out_shardings of "
+                "Format(Layout.AUTO, sharding) from jax.experimental.layout, and place the array "
+                "with compiled.input_formats"
+            )
+        case "layout":
+            return ("this line works in another order of dimensions than the array's",), (
+                "store the array with its dimensions in the order that this line uses"
+            )
+        case "donated-in-use":
+            return (
+                "this result goes into a donated buffer whose old contents are still needed",
+            ), ("finish reading the argument before this line, or stop donating it")
+        case "loop-carry":
+            return ("the loop needs a carried array's old value while it writes the new one",), (
+                "if carried arrays trade places on each trip, unroll the loop (unroll=2); if the "
+                "first value is an argument, donate it"
+            )
+    return ("meshwright cannot tell why XLA needs this copy",), "try writing this line another way"
+
+
+def _donating_jit(op: Op | None) -> Op | None:
+    while op and not (op.primitive == "jit" and any(op.params["donated_invars"])):
+        op = op.parent
+    return op

@@ -1,0 +1,136 @@
+"""Findings about memory: what does not fit, and what every device holds in full."""
+
+from collections.abc import Iterator
+
+from meshwright.explainer.blame import REDUCTIONS
+from meshwright.explainer.context import Context, size_of
+from meshwright.explainer.findings.phrases import called_from, grouped, names
+from meshwright.explainer.memory import Held
+from meshwright.explainer.walks import downstream, moves, upstream
+from meshwright.hlo.graph import COLLECTIVES
+from meshwright.model.finding import Finding
+from meshwright.model.units import format_bytes, plural
+
+_MIB = 2**20
+_VISIBLE = 0.05  # of the memory reserved
+_HEAVY = 256 * _MIB
+_OF_THE_CHIP = 0.25
+_MOST_LISTED = 4
+
+
+def out_of_memory(cx: Context, held: list[Held], target: str) -> Finding:
+    assert cx.capacity is not None
+    groups = grouped(held, lambda one: one.buffer.kind == "argument" or one.buffer.source)
+    groups.sort(key=lambda group: -_total(group))
+    top = groups[0]
+    if top[0].buffer.kind == "argument":
+        fix = "shard the largest arguments over more devices, or choose a larger target"
+    elif any(_is_replicated(cx, one) for one in top):
+        fix = (
+            "every device holds the largest array whole: constrain the activations that lead to it "
+            "with jax.lax.with_sharding_constraint, usually along the batch"
+        )
+    elif top[0].buffer.kind == "output":
+        fix = "donate the arguments that the results replace, or shard the results further"
+    else:
+        fix = (
+            "shard these arrays further, work on smaller batches, or recompute them with "
+            "jax.checkpoint instead of keeping them"
+        )
+    return Finding(
+        code="out-of-memory",
+        severity="error",
+        source=top[0].buffer.source or cx.traced.defined_at,
+        message=f"the program needs {format_bytes(cx.reserved_bytes)} on each device of {target}, "
+        f"which has {format_bytes(cx.capacity)}",
+        fix=fix,
+        details=tuple(_describe(cx, group) for group in groups[:_MOST_LISTED]),
+        cost_bytes=cx.reserved_bytes,
+    )
+
+
+def _describe(cx: Context, group: list[Held]) -> str:
+    first, size = group[0].buffer, format_bytes(_total(group))
+    if first.kind == "argument":
+        return f"{size} of arguments, the largest `{first.path}` ({format_bytes(first.bytes)})"
+    more = f" and {plural(len(group) - 1, 'other')}" if len(group) > 1 else ""
+    whole = ", whole on every device" if _is_replicated(cx, group[0]) else ""
+    padded = 4 * first.padding_bytes > first.bytes
+    padding = f", {format_bytes(first.padding_bytes)} of it padding" if padded else ""
+    return f"{size} from {first.source or 'no known line'}: {first.shape}{more}{whole}{padding}"
+
+
+def replicated(cx: Context, held: list[Held]) -> Iterator[Finding]:
+    whole = [one for one in held if one.buffer.bytes >= _MIB and _is_replicated(cx, one)]
+    for group in grouped(whole, lambda one: one.buffer.kind == "argument" or one.buffer.source):
+        first, total = group[0].buffer, _total(group)
+        if total < _VISIBLE * cx.reserved_bytes:
+            continue
+        if first.kind == "argument":
+            subject = names(one.buffer.path or "a closed-over array" for one in group)
+            fix = "shard the largest of them along a mesh axis, as fully sharded data parallelism does"
+            # Data parallelism replicates its state by design, which is a fault only once it crowds.
+            serious = first.bytes >= _HEAVY or total >= _OF_THE_CHIP * (cx.capacity or 64 * _HEAVY)
+        else:
+            subject = first.shape + (f" and {plural(len(group) - 1, 'other')}" if group[1:] else "")
+            fix = "constrain it, or the array it is computed from, with jax.lax.with_sharding_constraint"
+            serious = first.bytes >= _HEAVY // 4
+        yield Finding(
+            code="large-replicated",
+            severity="warning" if serious else "note",
+            source=first.source or _first_use(cx, group[0]),
+            message=f"every device holds all of {subject} ({format_bytes(total)})",
+            fix=fix,
+            details=(
+                f"split over {cx.devices} devices, that would be {format_bytes(total / cx.devices)}",
+                *called_from(one.origin for one in group),
+            ),
+            cost_bytes=total,
+        )
+
+
+def idle_devices(cx: Context, target: str, size: int) -> Iterator[Finding]:
+    if cx.devices < size:
+        yield Finding(
+            code="single-device",
+            severity="note",
+            source=None,
+            message=f"the program is not sharded, so it runs on 1 of the {size} devices of {target}",
+            fix="give the arguments a NamedSharding on a mesh of that size",
+        )
+
+
+def _first_use(cx: Context, one: Held) -> object:
+    argument = cx.argument_of.get(one.array)
+    users = argument.value.users if argument else []
+    return users[0].source if users else cx.traced.defined_at
+
+
+def _is_replicated(cx: Context, one: Held) -> bool:
+    if cx.devices == 1 or one.buffer.kind == "constant":
+        return False
+    array, op = one.array, one.origin.op
+    if known := cx.argument_of.get(array) or cx.result_of.get(array):
+        reduced = one.buffer.kind == "output" and cx.trains  # its argument is reported instead
+        return size_of(known.value) == array.shape.size and not reduced
+    if (
+        op is None
+        or op.has_body
+        or any(size_of(v) == array.shape.size for v in op.outputs) is False
+    ):
+        return False
+    parent = op.parent
+    while parent and parent.primitive != "shard_map":
+        parent = parent.parent
+    # Gathered arrays have findings of their own, and partial sums only look whole.
+    made = (before.producer for before in upstream(array, moves))
+    used = (user for _, user in downstream(array, moves) if user)
+    return not (
+        parent
+        or any(node.opcode in COLLECTIVES | {"parameter"} for node in made)
+        or any(node.opcode in REDUCTIONS for node in used)
+    )
+
+
+def _total(group: list[Held]) -> int:
+    return sum(one.buffer.bytes for one in group)

@@ -1,0 +1,111 @@
+"""Findings about donation, and about arrays that the function closes over."""
+
+from collections.abc import Iterator
+
+from meshwright.explainer.context import LARGE, Context
+from meshwright.explainer.donation import pair_with_new_results
+from meshwright.explainer.findings.phrases import grouped, names
+from meshwright.explainer.report import Constant, UnusedDonation
+from meshwright.model.finding import Finding
+from meshwright.model.units import format_bytes
+
+_FIXES = {
+    "unread": "pass keep_unused=True to jax.jit, so that a result can be written into it",
+    "dtype": "return it in the dtype that it came in, or convert it once before the first call",
+    "resharded": "give jax.jit out_shardings that match the argument's sharding",
+    "no-match": "return an updated array of the same shape, or stop donating it",
+    "debug-nans": "turn jax_debug_nans off when memory matters",
+    "declined": "give the argument and the result the same layout and memory kind",
+}
+_MIB = 2**20
+_HEAVY_CONSTANT = 32 * _MIB
+_OF_THE_CHIP = 0.1
+
+
+def lost_donations(lost: tuple[UnusedDonation, ...]) -> Iterator[Finding]:
+    for group in grouped(lost, lambda one: (one.reason, one.source)):
+        first, total = max(group, key=lambda one: one.bytes), sum(one.bytes for one in group)
+        subject = names(one.path for one in group)
+        # Where no result could have taken the buffer, nothing was lost but the donation itself.
+        costs = first.result is not None and total >= LARGE
+        yield Finding(
+            code="lost-donation",
+            severity="warning" if costs else "note",
+            source=first.source,
+            message=f"{subject} ({format_bytes(total)}) {_is(group)} donated, but no result reuses "
+            f"{'it' if len(group) == 1 else 'them'}",
+            fix=_FIXES[first.reason],
+            details=(first.why if len(group) == 1 else f"`{first.path}`: {first.why}",),
+            cost_bytes=total,
+        )
+
+
+def inner_donations(cx: Context) -> Iterator[Finding]:
+    """JAX ignores, without a word, the donations of a jit inside another."""
+    for op in cx.flow.ops:
+        if op.primitive != "jit":
+            continue
+        offered = (
+            v for v, given in zip(op.inputs, op.params["donated_invars"], strict=True) if given
+        )
+        outer = (cx.arguments[v.argument] for v in offered if v.argument is not None)
+        if kept := [argument for argument in outer if not argument.donated and argument.array]:
+            total = sum(argument.array.shape.bytes for argument in kept if argument.array)
+            yield Finding(
+                code="lost-donation",
+                severity="warning" if total >= LARGE else "note",
+                source=op.source,
+                message=f"`{op.params['name']}` donates {names(a.path for a in kept)} "
+                f"({format_bytes(total)}) to no effect",
+                fix=f"donate it on `{cx.traced.name}` as well",
+                details=("only the outermost jit's donations count",),
+                cost_bytes=total,
+            )
+
+
+def missing_donations(cx: Context, fits: bool | None) -> Iterator[Finding]:
+    kept = [argument for argument in cx.arguments if not argument.donated and argument.array]
+    pairs = [
+        (argument, result.array.shape.bytes)
+        for argument, result in pair_with_new_results(cx, kept).items()
+        if argument.array and str(argument.array.shape) == str(result.array.shape)
+    ]
+    total = sum(size for _, size in pairs)
+    if total < _MIB:
+        return
+    # Whether the caller still needs an argument is not visible here, so only pressure warns.
+    pressed = cx.capacity is not None and total >= _OF_THE_CHIP * cx.capacity
+    pairs.sort(key=lambda pair: -pair[1])
+    yield Finding(
+        code="missing-donation",
+        severity="warning"
+        if pressed or (fits is False and 20 * total > cx.reserved_bytes)
+        else "note",
+        source=cx.traced.defined_at,
+        message=f"{format_bytes(total)} of results could be written into "
+        f"{names(argument.path for argument, _ in pairs)}",
+        fix="if the caller is done with them, donate them with jax.jit(..., donate_argnums=...)",
+        cost_bytes=total,
+    )
+
+
+def large_constants(constants: tuple[Constant, ...]) -> Iterator[Finding]:
+    for group in grouped(constants, lambda constant: constant.source):
+        total = sum(constant.bytes for constant in group)
+        if total >= _MIB:
+            what = f"a {group[0].shape} array" if len(group) == 1 else f"{len(group)} arrays"
+            yield Finding(
+                code="large-constant",
+                severity="warning" if total >= _HEAVY_CONSTANT else "note",
+                source=group[0].source,
+                message=f"the function closes over {what} ({format_bytes(total)})",
+                fix="pass it as an argument",
+                details=(
+                    "a closed-over array cannot be donated, and a new value means a new compile",
+                ),
+                cost_bytes=total,
+            )
+
+
+def _is(group: list[UnusedDonation]) -> str:
+    return "is" if len(group) == 1 else "are"

@@ -1,0 +1,207 @@
+"""Findings about collectives."""
+
+from collections.abc import Iterator
+
+from meshwright.explainer.blame import REDUCTIONS, is_cut_again
+from meshwright.explainer.collectives import Exchange
+from meshwright.explainer.context import Context, size_of, type_of
+from meshwright.explainer.findings.phrases import called_from, grouped, names, times
+from meshwright.explainer.walks import downstream, moves, renames
+from meshwright.hlo.graph import CARRY, Array, Node, Scope
+from meshwright.model.finding import Finding, Severity
+from meshwright.model.units import format_bytes
+
+_MATTERS = 0.02  # of the memory reserved, or of the bytes that a call touches
+_SMALLEST = 1024
+_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_LOCAL_FIXES = {
+    "sort": "sort along a dimension that is not sharded, or sort each shard inside jax.shard_map",
+    "top_k": "take the top k of each shard inside jax.shard_map, then the top k of those",
+    "fft": "keep the transformed dimension unsharded, and wrap the transform in jax.shard_map",
+    "gather": "shard the table along a dimension that is not indexed, or look up inside "
+    "jax.shard_map and psum the results",
+    "dynamic_slice": "slice along a dimension that is not sharded",
+    "reshape": "shard the outermost of the dimensions that this reshape merges or splits",
+}
+_ANY_FIX = (
+    "shard a dimension that this operation does not work along, or run it on each shard inside "
+    "jax.shard_map"
+)
+
+
+def exchange_findings(cx: Context, exchanges: list[Exchange]) -> Iterator[Finding]:
+    judged = [(kind, exchange) for exchange in exchanges if (kind := _judge(cx, exchange))]
+    for pairs in grouped(judged, lambda pair: (pair[0], pair[1].collective.source)):
+        kind, group = pairs[0][0], [exchange for _, exchange in pairs]
+        first = max(group, key=lambda exchange: exchange.collective.result_bytes)
+        cost = sum(e.collective.wire_bytes * (e.collective.count or 1) for e in group)
+        size = first.collective.result_bytes
+        matters = size >= _MATTERS * cx.reserved_bytes or cost >= _MATTERS * cx.traffic
+        waits = kind in ("accumulated", "invariant")  # each run costs a round trip, however small
+        if not waits and not (matters and size >= _SMALLEST):
+            continue
+        code, severity, message, detail, fix = _word(cx, kind, first, cost)
+        yield Finding(
+            code=code,
+            severity=severity if matters or size >= _SMALLEST else "note",
+            source=first.collective.source,
+            message=message,
+            fix=fix,
+            details=(detail, *called_from(exchange.cause.origin for exchange in group)),
+            cost_bytes=None if any(e.collective.count is None for e in group) else cost,
+        )
+
+
+def _judge(cx: Context, exchange: Exchange) -> str | None:
+    node, cause = exchange.node, exchange.cause
+    loop = node.scope.innermost_loop if node.scope.count != 1 else None
+    whole = node.opcode == "all-gather" and _is_whole(cx, exchange)
+    if whole and is_cut_again(cause.result):
+        return "rematerialized"
+    if loop and all(_is_invariant(array, loop) for array in node.inputs):
+        return "invariant"
+    if loop and node.opcode in REDUCTIONS and any(_is_only_summed(a, loop) for a in node.outputs):
+        return "accumulated"
+    if whole and cause.requested:
+        return "requested"
+    if whole and not _is_shared_work(cx, exchange):
+        return "whole"
+    return "repeated" if loop else None
+
+
+def _is_whole(cx: Context, exchange: Exchange) -> bool:
+    """Whether each device ends up with all of one of the program's arrays."""
+    cause = exchange.cause
+    ops = (
+        cause.origin.op,
+        cx.origin(exchange.node).op,
+        cause.reader and cx.origin(cause.reader).op,
+    )
+    values = [value for op in ops if op for value in (*op.inputs, *op.outputs)]
+    if cause.origin is cx.returns:
+        values += [result.value for result in cx.results]
+    return any(size_of(value) == cause.result.shape.size for value in values)
+
+
+def _is_shared_work(cx: Context, exchange: Exchange) -> bool:
+    """Fully sharded and tensor parallelism gather one operand of work that stays divided."""
+    if exchange.collective.parameters and cx.trains:
+        op = exchange.cause.origin.op
+        if op and op.primitive not in _LOCAL_FIXES.keys() - {"gather", "reshape"}:
+            return True
+    reader, op = exchange.cause.reader, exchange.cause.origin.op
+    if reader is None or op is None:
+        return False
+    if op.primitive in _PRODUCTS:
+        product = next((n for _, n in downstream(exchange.cause.result, moves) if n), reader)
+        return product.outputs[0].shape.size < size_of(op.outputs[0]) or sum(
+            array.shape.size for array in product.inputs[:2]
+        ) < sum(map(size_of, op.inputs[:2]))
+    return False
+
+
+def _is_invariant(array: Array, loop: Scope) -> bool:
+    """Whether an array has the same contents on every trip."""
+    queue, seen = [array], {array}
+    while queue:
+        node = queue.pop().producer
+        if node.opcode == CARRY:
+            following = node.inputs[1]
+            while renames(following.producer) and following.producer.opcode != CARRY:
+                following = following.producer.inputs[0]
+            if following.producer is not node:
+                return False
+        elif not moves(node) and node.opcode not in ("constant", "all-gather") or len(seen) > 64:
+            return False
+        else:
+            queue.extend(before for before in node.inputs if before not in seen)
+            seen.update(node.inputs)
+    return True
+
+
+def _is_only_summed(array: Array, loop: Scope) -> bool:
+    """Whether the loop does nothing with an array but add it to a running total."""
+
+    def linear(node: Node) -> bool:
+        if node.opcode in ("multiply", "divide"):
+            return any(a.producer.opcode in ("broadcast", "constant") for a in node.inputs)
+        return node.opcode in ("add", "subtract") or (moves(node) and node.opcode != CARRY)
+
+    def ends(start: Array) -> set[Node]:
+        return {user for _, user in downstream(start, linear) if user and user.opcode != "exit"}
+
+    carries = ends(array)
+    return bool(carries) and all(
+        carry.opcode == CARRY
+        and carry.scope.loop is loop.loop
+        and ends(carry.outputs[0]) == {carry}
+        for carry in carries
+    )
+
+
+def _word(
+    cx: Context, kind: str, first: Exchange, cost: int
+) -> tuple[str, Severity, str, str, str]:
+    """The code, severity, message, detail and fix."""
+    collective, cause = first.collective, first.cause
+    over = " over " + ", ".join(f"'{axis}'" for axis in collective.axes) if collective.axes else ""
+    op, size = cause.origin.op, format_bytes(collective.result_bytes)
+    values = (
+        (v for v in (*op.inputs, *op.outputs) if size_of(v) == cause.result.shape.size)
+        if op
+        else ()
+    )
+    shape = next(map(type_of, values), str(cause.result.shape))
+    array = f"{names(collective.parameters) or shape} ({size})"
+    if collective.count is None:
+        often, sent = (
+            "as often as the data decides",
+            f"each run sends {format_bytes(cost)} a device",
+        )
+    else:
+        often, sent = (
+            f"{times(collective.count)} a call",
+            f"each device sends {format_bytes(cost)} a call",
+        )
+    runs = f"{'an' if collective.kind[0] == 'a' else 'a'} {collective.kind} of {size}{over} runs {often}"
+    match kind:
+        case "rematerialized":
+            return (
+                "full-rematerialization", "warning",
+                f"{array} is rebuilt whole on every device, only to be cut up another way",
+                f"XLA knows no direct way between the two layouts, so {sent}",
+                "move one mesh axis at a time, with a sharding constraint for each step, or "
+                "produce the array in the layout that is needed here",
+            )  # fmt: skip
+        case "whole":
+            name = op.primitive if op else "this operation"
+            return (
+                "gathered-whole", "warning", f"{array} is gathered whole onto every device",
+                f"XLA does not split {name} as the array is split{over}, so {sent}",
+                _LOCAL_FIXES.get(name, _ANY_FIX),
+            )  # fmt: skip
+        case "requested":
+            return (
+                "gathered-whole", "note", f"{array} is gathered whole onto every device",
+                f"this line asks for it unsharded, so {sent}",
+                "if the whole array is not needed everywhere, ask for a sharded layout here",
+            )  # fmt: skip
+        case "invariant":
+            return (
+                "collective-in-loop", "warning", runs,
+                f"{array} is the same on every trip, and {sent}",
+                "reshard it once before the loop; if the loop runs along its sharded dimension, "
+                "shard another dimension or use jax.vmap",
+            )  # fmt: skip
+        case "accumulated":
+            return (
+                "collective-in-loop", "warning", runs,
+                f"the loop only adds its results up, so one after the loop would do; {sent}",
+                "accumulate on each device and reduce once: run the loop inside jax.shard_map and "
+                "psum after it",
+            )  # fmt: skip
+    return (
+        "collective-in-loop", "note", runs, sent,
+        "none is needed if each trip has new data, as for layers or halos; otherwise give the "
+        "loop's arrays one layout throughout",
+    )  # fmt: skip

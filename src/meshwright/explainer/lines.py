@@ -1,0 +1,122 @@
+"""Whether each line's result is written to memory, and what the function closes over."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from meshwright._jax.tagging import CROSSING, Op
+from meshwright.explainer.context import LARGE, Context, type_of
+from meshwright.explainer.report import Constant, Line, LineStatus
+from meshwright.hlo.graph import CARRY, CONTEXT, EXIT, STORE, Node
+from meshwright.model.source import Source
+
+_NO_WORK = frozenset({"parameter", "constant", CARRY, EXIT, CONTEXT})
+_RESHAPES = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim", "expand_dims"})
+_STRONGEST_FIRST: tuple[LineStatus, ...] = ("stored", "fused", "view", "removed")
+
+
+@dataclass(frozen=True, slots=True)
+class Fates:
+    """What became of each traced operation: the bytes of those stored, and those only fused."""
+
+    stored: dict[Op, int]
+    fused: set[Op]
+    views: set[Op]
+
+    def status(self, op: Op) -> LineStatus:
+        if op in self.stored:
+            return "stored"
+        return "fused" if op in self.fused else "view" if op in self.views else "removed"
+
+
+def find_fates(cx: Context) -> Fates:
+    fates = Fates({}, set(), set())
+
+    def store(op: Op | None, size: int) -> None:
+        if op and not op.has_body:
+            fates.stored[op] = max(size, fates.stored.get(op, 0))
+
+    for node in cx.graph.nodes:
+        op = cx.origin(node).op
+        if node.opcode in _NO_WORK or not node.outputs:
+            continue
+        size = max(array.shape.bytes for array in node.outputs)
+        if node.opcode == STORE:
+            for writer in _writers(cx, node):
+                store(writer, size)
+        elif node.kernel is not None:
+            fates.fused.update([op] if op else ())
+        elif node.opcode == "bitcast":
+            fates.views.update([op] if op and op.primitive in _RESHAPES else ())
+        elif node.opcode != "copy" or (op and op.primitive in _RESHAPES):
+            store(op, size)
+    # A result is in memory, whichever label XLA left on the kernel that writes it.
+    for result in cx.results:
+        store(result.value.producer, result.array.shape.bytes)
+    return fates
+
+
+def _writers(cx: Context, store: Node) -> list[Op]:
+    """The operation whose result a fusion writes, and the reshapes that follow it there."""
+    array, found = store.inputs[0], []
+    while not array.stored:
+        node = array.producer
+        op = cx.origin(node).op
+        if node.opcode not in ("bitcast", "copy") or not node.inputs:
+            op = op or cx.origin(store).op
+            return [*found, op] if op else found
+        found += [op] if op and op.primitive in _RESHAPES else []
+        array = node.inputs[0]
+    return found
+
+
+def find_lines(cx: Context, fates: Fates) -> tuple[Line, ...]:
+    by_line: dict[Source, list[Op]] = defaultdict(list)
+    for op in cx.flow.ops:
+        if op.source and not op.has_body and op.primitive != CROSSING:
+            by_line[op.source].append(op)
+    returned = {result.value for result in cx.results}
+    lines = []
+    for source, ops in sorted(by_line.items()):
+        # Under differentiation a line also stands for its backward pass, which is not its result.
+        forward = [op for op in ops if "transpose(" not in op.scopes]
+        last = [
+            op
+            for op in forward or ops
+            for value in op.outputs
+            if value in returned
+            or any(u.source != source or u.primitive == CROSSING for u in value.users)
+        ]
+        statuses = {_status(fates, op, source) for op in last}
+        stored = dict.fromkeys(op.primitive for op in ops if op in fates.stored)
+        fused = dict.fromkeys(op.primitive for op in ops if fates.status(op) == "fused")
+        lines.append(
+            Line(
+                source=source,
+                status=next((s for s in _STRONGEST_FIRST if s in statuses), "removed"),
+                bytes=max(fates.stored.get(op, 0) for op in ops),
+                stored=tuple(stored),
+                fused=tuple(fused),
+            )
+        )
+    return tuple(lines)
+
+
+def _status(fates: Fates, op: Op, source: Source) -> LineStatus:
+    """A line often ends in a cast, squeeze or constraint that XLA drops: look behind it."""
+    while fates.status(op) in ("removed", "view"):
+        before = op.inputs[0].producer if op.inputs else None
+        if before is None or before.source != source or before.primitive == CROSSING:
+            break
+        if fates.status(op) == "view" and fates.status(before) == "removed":
+            break
+        op = before
+    return fates.status(op)
+
+
+def find_constants(cx: Context) -> tuple[Constant, ...]:
+    found = (
+        Constant(type_of(value), value.bytes, value.users[0].source)
+        for value in cx.flow.constants
+        if value.bytes >= LARGE and value.users
+    )
+    return tuple(sorted(found, key=lambda constant: -constant.bytes))

@@ -1,0 +1,65 @@
+"""What fills the device's memory at the peak."""
+
+from dataclasses import dataclass
+
+from meshwright.explainer.context import Context
+from meshwright.explainer.origins import UNKNOWN, Origin
+from meshwright.explainer.report import Buffer, BufferKind, Memory
+from meshwright.explainer.walks import downstream, maker, renames
+from meshwright.hlo.buffers import Slot, temporaries_at_peak
+from meshwright.hlo.graph import CARRY, Array
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """A buffer alive at the peak, with what the findings need to judge it."""
+
+    buffer: Buffer
+    array: Array
+    origin: Origin
+
+
+def held_at_peak(cx: Context) -> list[Held]:
+    """Arguments, results and constants have their room for the whole call. Temporaries share it."""
+    held = []
+
+    def hold(kind: BufferKind, array: Array, slot: Slot | None, path: str | None) -> None:
+        if slot and slot.pool == kind:
+            origin = UNKNOWN if kind == "argument" else _filler(cx, array)
+            padding = max(0, slot.bytes - array.shape.bytes)
+            buffer = Buffer(kind, str(array.shape), slot.bytes, padding, path, origin.source)
+            held.append(Held(buffer, array, origin))
+
+    for array in cx.graph.parameters:
+        argument = cx.argument_of.get(array)
+        hold("argument", array, cx.buffers.slot(array), argument.path if argument else None)
+    for result in cx.results:
+        hold("output", result.array, cx.buffers.slot(result.array), result.path)
+    for node in cx.graph.nodes:
+        if node.opcode == "constant" and node.kernel is None and node.outputs[0].shape.size > 1:
+            hold("constant", node.outputs[0], cx.buffers.slot(node.outputs[0]), None)
+    for array, slot in temporaries_at_peak(cx.graph, cx.buffers):
+        hold("temporary", array, slot, None)
+    return sorted(held, key=lambda one: -one.buffer.bytes)
+
+
+def _filler(cx: Context, array: Array) -> Origin:
+    """A buffer that starts blank belongs to the line that fills it in a loop."""
+    origin = maker(cx, array)
+    if not origin.exact or origin.primitive in ("broadcast_in_dim", "empty"):
+        for reached, _ in downstream(array, renames):
+            if reached.producer.opcode == CARRY and (filler := maker(cx, reached)).exact:
+                return filler
+    return origin
+
+
+def summarise(cx: Context, held: list[Held]) -> Memory:
+    pools = cx.buffers.pools
+    return Memory(
+        capacity_bytes=cx.capacity,
+        argument_bytes=pools["argument"],
+        output_bytes=pools["output"],
+        temporary_bytes=pools["temporary"],
+        constant_bytes=pools["constant"],
+        buffers=tuple(one.buffer for one in held),
+    )

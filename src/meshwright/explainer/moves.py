@@ -1,0 +1,80 @@
+"""Every place where a compiled program writes out again what is already in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from meshwright.explainer.context import Context
+from meshwright.explainer.walks import UPDATES
+from meshwright.hlo.graph import CONTEXT, STORE, Array, Node
+
+_REORDERS = frozenset({"copy", "transpose", "reshape"})
+_PATCHES = UPDATES | _REORDERS | {"bitcast", "select", "convert", "concatenate", "pad", "slice"}
+_UPDATE_PRIMITIVES = ("scatter", "dynamic_update_slice")
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """`before` and `after` are both in memory. `update` is the write that a rewrite is for."""
+
+    before: Array
+    after: Array
+    reordered: bool = False
+    update: Node | None = None
+
+
+def find_moves(cx: Context) -> Iterator[Move]:
+    for node in cx.graph.nodes:
+        if node.opcode == STORE:
+            move = _fused_copy(node) or _rewrite(cx, node)
+        elif node.opcode in _REORDERS and node.kernel is None:
+            move = Move(node.inputs[0], node.outputs[0], _reorders(node))
+        else:
+            continue
+        # Staging an array in a TPU's on-chip memory, or offloading it, is not a copy of it.
+        if move and (move.reordered or move.update or _in_one_space(move)):
+            yield move
+
+
+def _in_one_space(move: Move) -> bool:
+    return move.before.shape.space == move.after.shape.space
+
+
+def _reorders(node: Node) -> bool:
+    if node.opcode == "copy":
+        return not node.inputs[0].shape.same_layout(node.outputs[0].shape)
+    return node.opcode in _REORDERS
+
+
+def _fused_copy(store: Node) -> Move | None:
+    """A fusion that computes nothing."""
+    array, steps = store.inputs[0], []
+    while not array.stored:
+        node = array.producer
+        if node.opcode not in _REORDERS | {"bitcast"} or node.proto.opcode == "custom-call":
+            return None
+        steps.append(node)
+        array = node.inputs[0]
+    if not steps or array.producer.opcode == CONTEXT:  # only handed through a TPU fusion
+        return None
+    return Move(array, store.outputs[0], any(map(_reorders, steps)))
+
+
+def _rewrite(cx: Context, store: Node) -> Move | None:
+    """A fusion that writes all of an array to change a part of it."""
+    after, queue, seen = store.outputs[0], list(store.inputs), set(store.inputs)
+    update, before, in_place = None, None, True
+    while queue:
+        array = queue.pop()
+        node = array.producer
+        if array.stored:
+            if (array.shape.size, array.shape.dtype) == (after.shape.size, after.shape.dtype):
+                before = array
+        elif node.opcode in _PATCHES:
+            updates = node.opcode in UPDATES
+            if not update and (updates or cx.origin(node).primitive.startswith(_UPDATE_PRIMITIVES)):
+                update = node
+            in_place &= updates or node.opcode == "bitcast"
+            inputs = node.inputs[:1] if updates else node.inputs[node.opcode == "select" :]
+            queue.extend(other for other in inputs if other not in seen)
+            seen.update(inputs)
+    return Move(before, after, update=update) if update and before and not in_place else None

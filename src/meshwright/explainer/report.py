@@ -1,0 +1,161 @@
+"""What `explain` returns. Bytes are per device and per execution throughout."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from meshwright.model import saved
+from meshwright.model.collective import Collective
+from meshwright.model.files import write_atomically
+from meshwright.model.finding import Finding
+from meshwright.model.printable import Printable
+from meshwright.model.source import Source
+
+FORMAT = saved.Format("meshwright-report", version=1)
+
+CopyReason = Literal[
+    "not-donated", "old-value-needed", "crossed", "returned", "rewrite", "branch", "layout",
+    "donated-in-use", "loop-carry", "internal", "unknown",
+]  # fmt: skip
+DonationReason = Literal["unread", "dtype", "resharded", "no-match", "debug-nans", "declined"]
+BufferKind = Literal["argument", "output", "temporary", "constant"]
+LineStatus = Literal["stored", "fused", "view", "removed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One result. Where `buffer` is "donated", it is written into the argument `argument`."""
+
+    path: str
+    buffer: Literal["new", "donated", "input"]
+    argument: str | None
+    shape: str
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class UnusedDonation:
+    """A donated argument into which no result is written. `result` is the one that came nearest."""
+
+    path: str
+    reason: DonationReason
+    why: str
+    bytes: int
+    result: str | None
+    source: Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """A buffer written out again with the same contents. `argument` is whose contents they are."""
+
+    bytes: int
+    count: int | None
+    in_loop: bool
+    source: Source | None
+    reason: CopyReason
+    shape: str
+    argument: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """An array that the function closes over. `source` is the first line that reads it."""
+
+    shape: str
+    bytes: int
+    source: Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """What became of one line's result.
+
+    `stored` and `fused` name the line's operations whose results are written to memory, and those
+    that only pass through a kernel. `bytes` is the largest buffer that the line writes.
+    """
+
+    source: Source
+    status: LineStatus
+    bytes: int
+    stored: tuple[str, ...]
+    fused: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """A buffer that is alive at the peak. `bytes` includes `padding_bytes`."""
+
+    kind: BufferKind
+    shape: str
+    bytes: int
+    padding_bytes: int
+    path: str | None
+    source: Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The device's memory as the compiler reserves it. `buffers` are largest first.
+
+    `output_bytes` leaves out results written into donated arguments. `capacity_bytes` is None
+    where there is no known limit.
+    """
+
+    capacity_bytes: int | None
+    argument_bytes: int
+    output_bytes: int
+    temporary_bytes: int
+    constant_bytes: int
+    buffers: tuple[Buffer, ...]
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes + self.temporary_bytes + self.constant_bytes
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report(Printable):
+    """What one compiler made of one function. Print it, or read its fields.
+
+    `fits` is None where the device has no known limit, as on CPU. `flops` counts matrix products
+    and convolutions per device and call, and is None where data decides how many run.
+    """
+
+    _view = "report"
+
+    function: str
+    target: str
+    compiler: str
+    mesh: dict[str, int]
+    answer: str
+    outputs: tuple[Output, ...]
+    unused_donations: tuple[UnusedDonation, ...]
+    copies: tuple[Copy, ...]
+    constants: tuple[Constant, ...]
+    lines: tuple[Line, ...]
+    collectives: tuple[Collective, ...]
+    flops: int | None
+    peak_bytes: int
+    fits: bool | None
+    memory: Memory
+    findings: tuple[Finding, ...]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def to_json(self) -> str:
+        return saved.to_json(self, FORMAT)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_json()` to a file, whole or not at all."""
+        write_atomically(path, self.to_json())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        return saved.from_json(cls, text, FORMAT)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Open a report that this or an earlier release saved."""
+        return saved.load(cls, path, FORMAT)

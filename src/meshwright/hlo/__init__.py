@@ -1,0 +1,1 @@
+"""XLA's protos as typed Python. Nothing here imports JAX."""

@@ -1,0 +1,59 @@
+"""The arithmetic of a compiled program's matrix products and convolutions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from meshwright.hlo.graph import Graph, Node, backend_config
+
+
+def matrix_flops(graph: Graph) -> int | None:
+    """FLOPs per device and call, loop trips included. None where data decides how many."""
+    total = 0
+    for node in graph.nodes:
+        if flops := _flops(node, graph.module):
+            if (count := node.scope.count) is None:
+                return None
+            total += flops * count
+    return total
+
+
+def _flops(node: Node, module: Any) -> int:
+    if node.opcode == "dot":
+        return _product(node, node.proto.dot.lhs_contracting)
+    if node.opcode == "convolution":
+        return _convolution(node)
+    if node.opcode != "custom-call":
+        return 0
+    if node.proto.target.startswith("__cublas$"):
+        numbers = backend_config(node.proto, module)["gemm_backend_config"]["dot_dimension_numbers"]
+        return _product(node, map(int, numbers["lhs_contracting_dimensions"]))
+    return _convolution(node) if node.proto.target.startswith("__cudnn$conv") else 0
+
+
+def _product(node: Node, contracted: Any) -> int:
+    depth = math.prod(node.inputs[0].shape.dims[d] for d in contracted)
+    return 2 * depth * node.outputs[0].shape.size
+
+
+def _convolution(node: Node) -> int:
+    """Only window positions that meet real input count: TPU spells batched products this way."""
+    image, kernel, result = (a.shape.dims for a in (*node.inputs[:2], node.outputs[0]))
+    # cuDNN's gradient calls keep the forward convolution's dimension numbers.
+    if node.proto.target.endswith("BackwardInput"):
+        image, result = result, image
+    elif node.proto.target.endswith("BackwardFilter"):
+        kernel, result = result, kernel
+    numbers = node.proto.convolution
+    total = 2 * kernel[numbers.kernel_input_feature]
+    total *= result[numbers.output_batch] * result[numbers.output_feature]
+    spatial = numbers.input_spatial, numbers.output_spatial, node.proto.window.dimensions
+    for before, after, window in zip(*spatial, strict=True):
+        starts = np.arange(result[after]) * window.stride - window.padding_low
+        spread, met = window.base_dilation, 0
+        for tap in range(window.size):
+            at = starts + tap * window.dilation
+            met += np.count_nonzero((at >= 0) & (at < image[before] * spread) & (at % spread == 0))
+        total *= int(met)
+    return total

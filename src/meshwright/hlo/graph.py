@@ -1,0 +1,96 @@
+"""A compiled module as one flat graph of arrays.
+
+Tuples, calls, fusions and start/done pairs are XLA's packaging, and differ by backend and release.
+They are unpacked here, once, so that an analysis only follows arrays from node to node.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshwright.hlo.shape import Shape
+
+COLLECTIVES = frozenset(
+    {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all"}
+    | {"collective-permute", "collective-broadcast"}
+)
+# Opcodes of our own.
+STORE = "store"  # a fusion writes its input to memory
+CARRY = "carry"  # a loop variable: its inputs are the first value and the next one
+EXIT = "exit"  # a value leaves a loop or a branch
+CONTEXT = "context"  # the bookkeeping of an asynchronous operation
+
+Position = tuple[int, tuple[int, ...]]
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """The entry, a loop's body or condition, or a branch. `runs` is per run of its parent."""
+
+    parent: "Scope | None" = None
+    loop: "Node | None" = None
+    runs: int | None = 1
+
+    @property
+    def count(self) -> int | None:
+        """Runs per call of the program, or None where that depends on data."""
+        outer = self.parent.count if self.parent else 1
+        return None if outer is None or self.runs is None else outer * self.runs
+
+    @property
+    def innermost_loop(self) -> "Scope | None":
+        return self if self.loop else self.parent and self.parent.innermost_loop
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation. `kernel` is the outermost fusion around it, and `time` its schedule step."""
+
+    opcode: str
+    proto: Any
+    inputs: "list[Array]"
+    scope: Scope
+    kernel: Any
+    time: int
+    outputs: "list[Array]" = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    """One value on one device. `alias` is the array whose memory it merely renames."""
+
+    shape: Shape
+    producer: Node
+    position: Position
+    users: list[Node] = field(default_factory=list)
+    alias: "Array | None" = None
+    last_use: int = 0
+
+    @property
+    def stored(self) -> bool:
+        """Whether it is in memory, as opposed to passing through a fusion's registers."""
+        return self.producer.kernel is None
+
+    @property
+    def owner(self) -> "Array":
+        """The array for which its memory was first taken."""
+        return self.alias or self
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    """`nodes` are in schedule order. `donations` maps a result's position to a parameter's."""
+
+    module: Any
+    nodes: list[Node]
+    parameters: list[Array]
+    results: list[Array]
+    donations: dict[int, int]
+
+
+def backend_config(instruction: Any, module: Any) -> dict[str, Any]:
+    """An instruction's settings, where they are JSON."""
+    payload = instruction.config_payload
+    shared = module.payloads[payload.id] if payload.HasField("id") else b""
+    text = instruction.config or payload.value or shared
+    return json.loads(text) if text.startswith(b"{") else {}

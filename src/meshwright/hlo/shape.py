@@ -1,0 +1,59 @@
+"""The type and layout of one array on one device."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+TUPLE = 13
+_TYPES = {
+    1: "pred", 30: "s1", 26: "s2", 21: "s4", 2: "s8", 3: "s16", 4: "s32", 5: "s64",
+    31: "u1", 27: "u2", 22: "u4", 6: "u8", 7: "u16", 8: "u32", 9: "u64",
+    10: "f16", 16: "bf16", 11: "f32", 12: "f64", 15: "c64", 18: "c128",
+    19: "f8e5m2", 28: "f8e4m3", 20: "f8e4m3fn", 23: "f8e4m3b11fnuz", 29: "f8e3m4",
+    24: "f8e5m2fnuz", 25: "f8e4m3fnuz", 33: "f8e8m0fnu", 32: "f4e2m1fn", 35: "f6e3m2fn",
+    36: "f6e2m3fn", 14: "opaque", 17: "token", 34: "buffer",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """`bytes` leaves out padding. `space` is 0 for the device's main memory.
+
+    `order` lists the dimensions from fastest to slowest, without those of size one, whose place
+    changes nothing.
+    """
+
+    dtype: str
+    dims: tuple[int, ...]
+    order: tuple[int, ...]
+    tiles: tuple[tuple[int, ...], ...]
+    space: int
+    size: int
+    bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.dims))}]"
+
+    def same_layout(self, other: "Shape") -> bool:
+        return (self.dims, self.order, self.tiles) == (other.dims, other.order, other.tiles)
+
+
+def read_shape(proto: Any) -> Any:
+    """A `Shape`, or nested tuples of them."""
+    if proto.element_type == TUPLE:
+        return tuple(map(read_shape, proto.elements))
+    if proto.element_type not in _TYPES:
+        raise ValueError(f"XLA has an element type ({proto.element_type}) unknown to meshwright")
+    dtype, dims, layout = _TYPES[proto.element_type], tuple(proto.dimensions), proto.layout
+    width = re.search(r"\d+", dtype)
+    bits = layout.element_bits or (max(8, int(width[0])) if width else 8 * (dtype == "pred"))
+    return Shape(
+        dtype=dtype,
+        dims=dims,
+        order=tuple(d for d in layout.minor_to_major if dims[d] != 1),
+        tiles=tuple(tuple(tile.dimensions) for tile in layout.tiles),
+        space=layout.memory_space,
+        size=math.prod(dims),
+        bytes=-(-math.prod(dims) * bits // 8),
+    )

@@ -1,0 +1,202 @@
+"""An `explain` report: a summary that fits one screen, then findings, then tables."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePath
+from typing import TypeVar
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from meshwright.explainer.report import Buffer, Copy, Line, Output, Report
+from meshwright.model.collective import Collective
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes, plural
+from meshwright.render.terminal import SEVERITY_STYLES, finding_view, hanging
+
+T = TypeVar("T")
+_ROWS = 10
+_HEADLINES = 5
+_NOTES = 3
+
+
+def view(report: Report, *, everything: bool = False) -> Group:
+    """Long lists are cut to their costliest rows, unless `everything` is asked for."""
+    limit = None if everything else _ROWS
+    parts: list[RenderableType] = [summary(report)]
+    serious = [finding for finding in report.findings if finding.severity != "note"]
+    notes = report.findings[len(serious) :]
+    shown = report.findings if everything else [*serious[:_ROWS], *notes[:_NOTES]]
+    for finding in shown:
+        parts += ["", finding_view(finding)]
+    if hidden := len(report.findings) - len(shown):
+        parts += ["", _more(plural(hidden, "more finding"))]
+    for table in (_outputs, _copies, _collectives, _buffers, _lines):
+        parts += table(report, limit)
+    return Group(*parts)
+
+
+def summary(report: Report) -> Group:
+    mesh = ", ".join(f"{axis}={size}" for axis, size in report.mesh.items())
+    title = Text.assemble(
+        (f"{report.function} on {report.target}", "bold"),
+        f", mesh {mesh}" if mesh else "",
+        (f", compiled by {report.compiler}", "dim"),
+    )
+    rows = {
+        "Memory": _memory(report),
+        "Copies": _copy_total(report.copies),
+        "Network": _network_total(report.collectives),
+        "Findings": _finding_total(report),
+    }
+    parts: list[RenderableType] = [title, "", Text(report.answer), ""]
+    parts += [hanging(Text(f"{label:<10}", "bold"), text) for label, text in rows.items()]
+    for finding in [f for f in report.findings if f.severity != "note"][:_HEADLINES]:
+        label = Text(f"  {finding.severity}[{finding.code}] ", SEVERITY_STYLES[finding.severity])
+        parts.append(hanging(label, f"{_where(finding.source)}: {finding.message}"))
+    return Group(*parts)
+
+
+def _memory(report: Report) -> Text:
+    memory = report.memory
+    text = Text(f"{format_bytes(report.peak_bytes)} a device at the peak")
+    if report.fits is not None and memory.capacity_bytes:
+        verdict = ("fits", "green") if report.fits else ("does not fit", "bold red")
+        text = Text.assemble(text, ": ", verdict, f" in {format_bytes(memory.capacity_bytes)}")
+    pools = {
+        "arguments": memory.argument_bytes,
+        "new results": memory.output_bytes,
+        "temporaries": memory.temporary_bytes,
+    }
+    return text.append(f" ({', '.join(f'{k} {format_bytes(v)}' for k, v in pools.items())})")
+
+
+def _copy_total(copies: Sequence[Copy]) -> str:
+    if not copies:
+        return "no large copy"
+    total = _per_call((copy.bytes, copy.count) for copy in copies)
+    looped = sum(copy.in_loop for copy in copies)
+    inside = f" ({looped} in loops)" if looped else ""
+    return f"{plural(len(copies), 'large copy', 'large copies')}{inside}, {total}"
+
+
+def _network_total(collectives: Sequence[Collective]) -> str:
+    if not collectives:
+        return "no collective"
+    kinds = Counter(collective.kind for collective in collectives)
+    listed = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+    return f"{listed}; each device sends {_per_call((c.wire_bytes, c.count) for c in collectives)}"
+
+
+def _per_call(events: Iterable[tuple[int, int | None]]) -> str:
+    pairs = list(events)
+    known = sum(size * count for size, count in pairs if count is not None)
+    if unknown := sum(size for size, count in pairs if count is None):
+        rest = f"{format_bytes(unknown)} as often as the data decides"
+        return f"{format_bytes(known)} a call, and {rest}" if known else rest
+    return f"{format_bytes(known)} a call"
+
+
+def _finding_total(report: Report) -> str:
+    counts = Counter(finding.severity for finding in report.findings)
+    return ", ".join(plural(count, severity) for severity, count in counts.items()) or "none"
+
+
+def _outputs(report: Report, limit: int | None) -> Iterator[RenderableType]:
+    def row(output: Output) -> list[str]:
+        into = f"in donated {output.argument}" if output.argument else output.buffer
+        return [output.path, output.shape, format_bytes(output.bytes), into]
+
+    outputs = list(report.outputs)
+    if limit and len(outputs) > limit:
+        outputs.sort(key=lambda output: (output.buffer != "new", -output.bytes))
+    return _table("Results", ["path", "type", ">a device", "buffer"], outputs, row, limit)
+
+
+def _copies(report: Report, limit: int | None) -> Iterator[RenderableType]:
+    def row(entry: tuple[Copy, int]) -> list[str]:
+        copy, alike = entry
+        size, runs = format_bytes(copy.bytes), _runs(copy.count, alike)
+        return [_where(copy.source), copy.argument or copy.shape, size, runs, copy.reason]
+
+    entries = sorted(
+        Counter(report.copies).items(), key=lambda e: -e[0].bytes * (e[0].count or 1) * e[1]
+    )
+    return _table("Copies", ["line", "array", ">size", ">runs", "reason"], entries, row, limit)
+
+
+def _collectives(report: Report, limit: int | None) -> Iterator[RenderableType]:
+    def row(entry: tuple[Collective, int]) -> list[str]:
+        c, alike = entry
+        paths = c.parameters
+        what = paths[0] + f" +{len(paths) - 1}" * (len(paths) > 1) if paths else c.shape
+        if not paths and c.shape.startswith("("):
+            what = plural(c.shape.count("["), "array")
+        sent, runs = format_bytes(c.wire_bytes), _runs(c.count, alike)
+        return [_where(c.source), c.kind, ",".join(c.axes), sent, runs, c.phase or "", what]
+
+    entries = sorted(
+        Counter(report.collectives).items(),
+        key=lambda e: -e[0].wire_bytes * (e[0].count or 1) * e[1],
+    )
+    columns = ["line", "kind", "axes", ">sent", ">runs", "pass", "array"]
+    return _table("Collectives", columns, entries, row, limit)
+
+
+def _buffers(report: Report, limit: int | None) -> Iterator[RenderableType]:
+    def row(buffer: Buffer) -> list[str]:
+        padding = format_bytes(buffer.padding_bytes) if buffer.padding_bytes else ""
+        what = buffer.path or _where(buffer.source)
+        return [format_bytes(buffer.bytes), padding, buffer.kind, buffer.shape, what]
+
+    columns = [">size", ">padding", "kind", "on a device", "from"]
+    return _table("Alive at the peak", columns, report.memory.buffers, row, limit)
+
+
+def _lines(report: Report, limit: int | None) -> Iterator[RenderableType]:
+    def row(line: Line) -> list[str]:
+        code = (line.source.text or "").strip()
+        code = code if len(code) <= 56 else code[:53] + "..."
+        return [
+            _where(line.source),
+            line.status,
+            format_bytes(line.bytes) if line.bytes else "",
+            code,
+        ]
+
+    lines = sorted(report.lines, key=lambda line: -line.bytes)
+    lines[:limit] = sorted(lines[:limit], key=lambda line: line.source)
+    return _table("Lines", ["line", "result", ">writes", "code"], lines, row, limit)
+
+
+def _table(
+    title: str, columns: list[str], items: Sequence[T], row: Callable[[T], list[str]],
+    limit: int | None,
+) -> Iterator[RenderableType]:  # fmt: skip
+    """A column whose name starts with ">" holds figures."""
+    if not items:
+        return
+    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for column in columns:
+        figures = column.startswith(">")
+        wraps = column in ("path", "array", "from", "buffer", "code")
+        justify = "right" if figures else "left"
+        table.add_column(column.lstrip(">"), justify=justify, no_wrap=not wraps, overflow="fold")
+    for item in items[:limit]:
+        table.add_row(*map(Text, row(item)))
+    yield from ("", Text(title, "bold"), table)
+    if limit and len(items) > limit:
+        yield _more(f"{len(items) - limit:,} more")
+
+
+def _more(what: str) -> Text:
+    return Text(f"  ... and {what}", "dim")
+
+
+def _runs(count: int | None, alike: int) -> str:
+    return "?" if count is None else f"{count * alike:,}"
+
+
+def _where(source: Source | None) -> str:
+    return f"{PurePath(source.file).name}:{source.line}" if source else "no known line"
