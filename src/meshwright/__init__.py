@@ -7,6 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from meshwright.checker.checking import check as check
+    from meshwright.checker.estimation import estimate as estimate
+    from meshwright.checker.results import CheckResult as CheckResult
+    from meshwright.checker.results import Estimate as Estimate
     from meshwright.explainer.aliasing import shares_buffer as shares_buffer
     from meshwright.explainer.api import explain as explain
     from meshwright.explainer.report import Copy as Copy
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from meshwright.model.errors import MeshwrightError as MeshwrightError
     from meshwright.model.finding import Finding as Finding
     from meshwright.model.source import Source as Source
+    from meshwright.rules.table import register_rule as register_rule
 
 _HOMES = {
     "shares_buffer": "explainer.aliasing",
@@ -43,6 +48,11 @@ _HOMES = {
     "abstract_mesh": "mesh.construction",
     "use_mesh": "mesh.context",
     "mesh_cast": "mesh.cast",
+    "check": "checker.checking",
+    "estimate": "checker.estimation",
+    "CheckResult": "checker.results",
+    "Estimate": "checker.results",
+    "register_rule": "rules.table",
 }
 _SUBMODULES = ("distributed", "testing")
 

@@ -1,0 +1,319 @@
+"""Let a trace go on past sharding errors, by standing between the user's code and JAX's.
+
+JAX raises at the first error, so an ill-typed program has no jaxpr. While `intercepting` is
+active, a failed call of JAX's is handed to a `Handler`, which may run it some other way. Functions
+are redirected by swapping their code, so it does not matter how they were imported. Other threads
+pass straight through, and what is traced meanwhile is cached under a key that is used only once.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Protocol
+
+import jax
+from jax._src import api, core, pjit, shard_map, sharding_impls
+from jax._src.lax.control_flow import conditionals, loops
+from jax._src.numpy import array_methods, indexing
+from jax._src.ops import scatter
+
+from meshwright._jax.calls import Call, infer_params
+from meshwright._jax.stages import definition
+from meshwright.model.source import owner
+
+_PUBLIC_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.random", "jax.scipy", "jax.ops")
+_ALL_MANUAL_ONLY = jax.__version_info__[:2] < (0, 12)
+
+
+class Handler(Protocol):
+    """Each method stands in for JAX's function `run`, or for the check that JAX is to make."""
+
+    def failed(self, call: Call, error: Exception) -> Any: ...
+    def spec(self, run: Any, /, sharding: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def constraint(self, run: Any, /, x: Any, shardings: Any) -> Any: ...
+    def map(self, run: Any, /, f: Any, xs: Any, **kwargs: Any) -> Any: ...
+    def scan(self, run: Any, /, f: Any, init: Any, xs: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def while_loop(self, run: Any, /, cond_fun: Any, body_fun: Any, init_val: Any) -> Any: ...
+    def branches(self, run: Any, branches: dict[str, Any]) -> Any: ...
+    def vmap(self, operands: list[Any], in_axes: Sequence[Any]) -> None: ...
+    def manual_inputs(self, operands: list[Any], wanted: dict[int, Any]) -> None: ...
+    def manual_outputs(self, specs: Sequence[Any], avals: Sequence[Any]) -> None: ...
+    def retyped(self, mesh: Any) -> Any: ...
+
+
+class _ThisThread(threading.local):
+    handler: Handler | None = None
+    manual_axes: frozenset[str] = frozenset()
+
+
+_here = _ThisThread()
+_lock = threading.Lock()
+_swapped: dict[FunctionType, CodeType] = {}
+_threads_intercepting = 0
+_cache_key = jax.make_user_context()
+_fresh_keys = itertools.count()
+
+
+def fresh_caches() -> Any:
+    """A context in which JAX reuses no earlier trace, and whose traces it will not reuse."""
+    return _cache_key(next(_fresh_keys))
+
+
+@contextlib.contextmanager
+def intercepting(handler: Handler) -> Iterator[None]:
+    global _threads_intercepting
+    outer = _here.handler
+    try:
+        with _lock:
+            _threads_intercepting += 1
+            for function, hook in _hooks().items():
+                if function not in _swapped:
+                    _swapped[function], function.__code__ = (
+                        function.__code__,
+                        _detour(function, hook),
+                    )
+        _here.handler = handler
+        with fresh_caches():
+            yield
+    finally:
+        _here.handler = outer
+        with _lock:
+            _threads_intercepting -= 1
+            while _swapped and not _threads_intercepting:
+                function, function.__code__ = _swapped.popitem()
+
+
+def _template(*args: Any, **kwargs: Any) -> Any:
+    target: Any = "the detour"
+    return target(*args, **kwargs)
+
+
+@functools.cache
+def _detour(function: FunctionType, hook: Callable[..., Any]) -> CodeType:
+    """Code that calls `hook(original, ...)` in an intercepting thread, and the original in others."""
+    original = FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def detour(*args: Any, **kwargs: Any) -> Any:
+        if _here.handler is None:
+            return original(*args, **kwargs)
+        return hook(original, *args, **kwargs)
+
+    code = _template.__code__
+    return code.replace(co_consts=tuple(detour if c == "the detour" else c for c in code.co_consts))
+
+
+def _hooks() -> dict[FunctionType, Callable[..., Any]]:
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith(_PUBLIC_MODULES) or name == "jax.image"
+    ]
+    public = [f for m in modules for name, f in vars(m).items() if not name.startswith("_")]
+    private = [indexing.rewriting_take, scatter._scatter_update, array_methods._reshape]
+    hooks: dict[Any, Callable[..., Any]] = dict.fromkeys(filter(_is_plain, public + private), _call)
+    special = {
+        core.Primitive.bind: _bind,
+        pjit._infer_params: _jit,
+        pjit.with_sharding_constraint: _method("constraint"),
+        sharding_impls.canonicalize_sharding: _spec,
+        loops.map: _method("map"),
+        loops.scan: _method("scan"),
+        loops.while_loop: _method("while_loop"),
+        conditionals.cond: _cond,
+        conditionals.switch: _switch,
+        api._mapped_axis_spec: _vmap,
+        shard_map._shmap_checks: _manual_mesh,
+        shard_map._check_specs_vs_args: _manual_inputs,
+        shard_map._check_mats: _manual_outputs,
+    }
+    return hooks | {inspect.unwrap(function): hook for function, hook in special.items()}
+
+
+def _is_plain(function: Any) -> bool:
+    return (
+        type(function) is FunctionType
+        and not function.__closure__
+        and function.__module__.startswith("jax.")
+        and not function.__code__.co_flags & inspect.CO_GENERATOR
+    )
+
+
+def _is_the_users(function: Any) -> bool:
+    """Whether an argument is a callback that may run code other than JAX's."""
+    if not callable(function) or isinstance(function, type):
+        return False
+    where = definition(function)
+    if where is None or where.file == __file__:  # a function of JAX's that has been redirected
+        return False
+    return owner(where.file) not in ("engine", "framework")
+
+
+def _guarded(run: Any, args: Any, kwargs: Any, describe: Callable[[], Call]) -> Any:
+    """Run one call. Only the outermost is repaired, since that is what the user wrote."""
+    try:
+        return run(*args, **kwargs)
+    except Exception as error:
+        if _here.handler is None or _within_guard(sys._getframe(1)):
+            raise
+        return _here.handler.failed(describe(), error)
+
+
+def _within_guard(frame: FrameType | None) -> bool:
+    while frame is not None and owner(frame.f_code.co_filename) not in ("user", "installed"):
+        if frame.f_code is _guarded.__code__:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _handler() -> Handler | None:
+    """The handler, unless a guard further out is to see this failure."""
+    return None if _within_guard(sys._getframe(1)) else _here.handler
+
+
+def _call(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(map(_is_the_users, (*args, *kwargs.values()))):
+        return run(*args, **kwargs)
+    return _guarded(run, args, kwargs, lambda: Call.of_function(run, run, args, kwargs))
+
+
+def _bind(run: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
+    if primitive is shard_map.shard_map_p and _here.handler is not None:
+        params["mesh"] = _here.handler.retyped(params["mesh"])
+    if not params.keys().isdisjoint(("jaxpr", "call_jaxpr", "body_jaxpr", "branches", "subfuns")):
+        return run(primitive, *args, **params)
+
+    def bind(*args: Any, **params: Any) -> Any:
+        try:
+            return run(primitive, *args, **params)
+        except Exception as error:
+            vars(error).setdefault("_primitive", primitive.name)
+            raise
+
+    return _guarded(bind, args, params, lambda: Call.of_primitive(primitive, bind, args, params))
+
+
+def failed_primitive(error: Exception) -> str | None:
+    """The primitive whose type rule raised `error` while intercepting, if one did."""
+    return vars(error).get("_primitive")
+
+
+def _jit(run: Any, fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
+    assert _here.handler is not None
+    if _is_the_users(fun) or core.trace_state_clean():
+        retyped = {
+            field: tuple(map(_retyped_sharding, getattr(info, field)))
+            for field in ("in_shardings_leaves", "out_shardings_leaves")
+        }
+        same = all(leaves == getattr(info, field) for field, leaves in retyped.items())
+        return run(fun, info if same else info._replace(**retyped), args, kwargs)
+
+    def whole_call(*args: Any, **kwargs: Any) -> Any:
+        return pjit._run_python_pjit(*run(fun, info, args, kwargs), fun, args, kwargs)[0]
+
+    repaired = False
+
+    def describe() -> Call:
+        nonlocal repaired
+        repaired = True
+        return Call.of_function(fun, whole_call, args, kwargs)
+
+    result = _guarded(run, (fun, info, args, kwargs), {}, describe)
+    # JAX expects a function to call, so the repair's results become those of one.
+    return infer_params(lambda: result, ()) if repaired else result
+
+
+def _retyped_sharding(sharding: Any) -> Any:
+    if not isinstance(sharding, jax.NamedSharding) or _here.handler is None:
+        return sharding
+    return sharding.update(mesh=_here.handler.retyped(sharding.mesh))
+
+
+@functools.cache
+def _method(name: str) -> Callable[..., Any]:
+    def hook(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (handler := _handler()) is None:
+            return run(*args, **kwargs)
+        return getattr(handler, name)(run, *args, **kwargs)
+
+    return hook
+
+
+def _spec(run: Any, sharding: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if sharding is None or _here.handler is None:
+        return run(sharding, *args, **kwargs)
+    return _here.handler.spec(run, sharding, *args, **kwargs)
+
+
+def _cond(run: Any, /, pred: Any, true_fun: Any, false_fun: Any, *args: Any, **kwargs: Any) -> Any:
+    if (handler := _handler()) is None or not (callable(true_fun) and callable(false_fun)):
+        return run(pred, true_fun, false_fun, *args, **kwargs)
+    named = {"the true branch": true_fun, "the false branch": false_fun}
+    return handler.branches(lambda funs: run(pred, *funs, *args, **kwargs), named)
+
+
+def _switch(run: Any, /, index: Any, branches: Any, *args: Any, **kwargs: Any) -> Any:
+    if (handler := _handler()) is None:
+        return run(index, branches, *args, **kwargs)
+    named = {f"branch {number}": branch for number, branch in enumerate(branches)}
+    return handler.branches(lambda funs: run(index, funs, *args, **kwargs), named)
+
+
+def _vmap(run: Any, operands: list[Any], in_axes: Sequence[Any]) -> Any:
+    """`vmap` goes on to use this very list, so the handler can replace its members."""
+    try:
+        mapped = run(operands, in_axes)
+        api._check_ema_unmapped_args(mapped, operands, in_axes)
+        return mapped
+    except ValueError:
+        if (handler := _handler()) is None:
+            raise
+    handler.vmap(operands, in_axes)
+    return run(operands, in_axes)
+
+
+def _manual_mesh(run: Any, mesh: Any, *args: Any) -> Any:
+    assert _here.handler is not None
+    checked, _here.manual_axes = run(mesh and _here.handler.retyped(mesh), *args)
+    # The mapped function remembers the mesh that this returns, beyond this trace.
+    return mesh or checked, _here.manual_axes
+
+
+def _manual_inputs(run: Any, f: Any, mesh: Any, *args: Any) -> None:
+    """`shard_map` goes on to compare these operands with `in_specs`, and to use this very list."""
+    run(f, mesh, *args)
+    *_, specs, operands = args
+    if (handler := _handler()) is None:
+        return
+    mesh, manual = handler.retyped(mesh).abstract_mesh, _here.manual_axes
+    mapped = core.get_axis_env().explicit_mesh_axis_names
+    every_axis = manual == frozenset(mesh.axis_names) - mapped
+    if not manual <= set(mesh.explicit_axes) or (_ALL_MANUAL_ONLY and not every_axis):
+        return
+    wanted = {}
+    for index, (operand, spec) in enumerate(zip(operands, specs, strict=True)):
+        aval = jax.typeof(operand)
+        have = aval.sharding.spec
+        if not every_axis:
+            have = shard_map._manual_spec(manual, have, mesh)
+        if isinstance(spec, jax.P) and have != spec._normalized_spec_for_aval(aval.ndim):
+            wanted[index] = jax.NamedSharding(mesh, spec)
+    if wanted:
+        handler.manual_inputs(operands, wanted)
+
+
+def _manual_outputs(run: Any, mesh: Any, specs: Any, avals: Any) -> None:
+    try:
+        run(mesh, specs, avals)
+    except shard_map._RepError:
+        if (handler := _handler()) is None:
+            raise
+        handler.manual_outputs(specs, list(avals))

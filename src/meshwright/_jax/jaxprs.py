@@ -1,0 +1,87 @@
+"""What meshwright reads from a traced program, the same on every supported JAX."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax._src import core
+from jax.sharding import Mesh
+
+from meshwright._jax import stages
+
+_VERSION = jax.__version_info__[:2]
+#: Older compilers gather the whole operand of an FFT, even along dimensions it leaves alone.
+FFT_KEEPS_BATCH_SPLIT = _VERSION >= (0, 12)
+
+ShapedArray = core.ShapedArray
+#: Not a `ValueError`, but JAX raises those for sharding errors too.
+ShardingTypeError = core.ShardingTypeError
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """A traced function with what `jit` knows of its flat arguments and results.
+
+    A sharding is None where the compiler may choose. `given` are the arguments' own shardings, and
+    `declared` those of `in_shardings`.
+    """
+
+    jaxpr: Any
+    paths: Sequence[str]
+    given: Sequence[Any]
+    declared: Sequence[Any]
+    out_shardings: Sequence[Any]
+    donated: Sequence[bool]
+
+
+def signature(program: stages.Program) -> Signature:
+    traced = stages.trace(program)
+    inner = traced.inner
+    return Signature(
+        inner.jaxpr,
+        traced.argument_paths,
+        named_shardings([meta.sharding for meta in inner._meta_tys_flat]),
+        named_shardings(inner._params["in_shardings"]),
+        named_shardings(inner._params["out_shardings"]),
+        inner._params["donated_invars"],
+    )
+
+
+def named_shardings(shardings: Sequence[Any]) -> list[Any]:
+    """Each sharding that is on a mesh, and None for the others."""
+    return [s if isinstance(s, jax.NamedSharding) and not s.mesh.empty else None for s in shardings]
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many of the next are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carried, _ = params["ft_in"].unpack()
+    return len(consts), len(carried)
+
+
+def linear_solve_call(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that a `custom_linear_solve` runs, and its share of the operands."""
+    counts = params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    own = [*operands[start : start + counts.solve], *operands[sum(counts) :]]
+    return params["jaxprs"].solve, own
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """JAX's short name, such as "bf16"."""
+    return core.ShapedArray((), dtype).str_short(True).removesuffix("[]")
+
+
+def type_name(aval: Any) -> str:
+    """JAX's notation, such as "f32[8@x,4]"."""
+    return aval.str_short(True).removeprefix("~")
+
+
+def device_kind(signature: Signature) -> str | None:
+    """The kind of device that the arguments are on, or None if they are on none."""
+    meshes = [s.mesh for s in (*signature.given, *signature.declared) if s is not None]
+    return next((m.devices.flat[0].device_kind for m in meshes if isinstance(m, Mesh)), None)

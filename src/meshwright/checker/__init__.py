@@ -1,0 +1,1 @@
+"""Sharding type errors with their fixes, and the price of a layout. Nothing here compiles."""

@@ -1,0 +1,208 @@
+"""`check`: every sharding type error in one run.
+
+JAX is the judge: a program is well typed if JAX traces it. Otherwise it is traced again, and each
+call that fails is mended with its cheapest fix, so that later lines meet the types they will have.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, get_abstract_mesh
+
+from meshwright._jax import hooks, jaxprs, stages
+from meshwright._jax.calls import with_arguments
+from meshwright.checker.failures import cannot_trace, is_about_sharding, last_fault, raised_at
+from meshwright.checker.faults import Fault, findings_of, gist
+from meshwright.checker.options import sharding_on
+from meshwright.checker.partition import partition
+from meshwright.checker.repair import as_explicit as explicit_twin
+from meshwright.checker.results import CheckResult
+from meshwright.checker.structures import Tracing
+from meshwright.checker.warnings import silent_gathers, unknown_primitives
+from meshwright.graph.flatten import flatten
+from meshwright.graph.nodes import Graph
+from meshwright.graph.simplify import simplified
+from meshwright.mesh.context import use_mesh
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.finding import Finding, ranked
+from meshwright.model.layout import fitted, format_spec, format_type, layout_of
+from meshwright.model.source import Source
+from meshwright.rules.table import Rules
+
+
+def check(fn: Callable[..., Any], *, as_explicit: bool = False) -> Callable[..., CheckResult]:
+    """A function of `fn`'s arguments that lists its sharding errors, each with a fix and its price.
+
+        result = mw.check(step)(params, batch)
+        for error in result.errors:
+            print(error.source, error.fix)
+
+    Nothing is compiled or run, and the mesh may be abstract. With `as_explicit`, Auto axes are
+    taken for Explicit ones, which shows what a program would need in order to move to them.
+    """
+
+    def checked(*args: Any, **kwargs: Any) -> CheckResult:
+        run = _Check(as_explicit)
+        # Each pass enters the function anew, since a framework's wrapper may keep state.
+        return stages.with_program(fn, args, kwargs, run.plainly) or stages.with_program(
+            fn, args, kwargs, run.mending
+        )
+
+    return checked
+
+
+class _Check:
+    def __init__(self, as_explicit: bool) -> None:
+        self.as_explicit = as_explicit
+        self.declared: Any = None
+        self.error: Exception | None = None
+
+    def plainly(self, program: stages.Program) -> CheckResult | None:
+        """The result, if the program needs no mending."""
+        if any(_misfits(program)):
+            return None
+        try:
+            signature = jaxprs.signature(program)
+        except Exception as error:
+            self.error = error
+            return None
+        self.declared = signature.declared
+        return None if self.as_explicit else _result(program.name, signature, [], [])
+
+    def mending(self, program: stages.Program) -> CheckResult:
+        defined_at = stages.definition(program.fn)
+        misfits = list(_misfits(program))
+        meshes = []
+
+        def prepared(leaf: Any, sharding: Any) -> Any:
+            if not isinstance(sharding, NamedSharding) or not hasattr(leaf, "shape"):
+                return leaf
+            meshes.append(explicit_twin(sharding.mesh) if self.as_explicit else sharding.mesh)
+            layout = layout_of(sharding.spec, len(leaf.shape))
+            kept = fitted(layout, leaf.shape, sharding.mesh.shape)
+            if kept == layout and not self.as_explicit:
+                return leaf
+            new = (
+                sharding.update(mesh=meshes[-1])
+                if kept == layout
+                else sharding_on(meshes[-1], kept)
+            )
+            weak = getattr(leaf, "weak_type", False)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=new, weak_type=weak)
+
+        program = with_arguments(program, self.declared, prepared)
+        current = get_abstract_mesh()
+        home = current if not current.empty else meshes[0] if meshes else None
+        if self.as_explicit and home is None:
+            raise MeshwrightError(
+                "there is no mesh whose axes could be made Explicit",
+                "give the arguments shardings, or check under mw.use_mesh(mesh)",
+                defined_at,
+            )
+        handler = Tracing(sys._getframe(), defined_at, home, self.as_explicit)
+        handler.faults += misfits
+        context = use_mesh(handler.home) if self.as_explicit else contextlib.nullcontext()
+        try:
+            with context, hooks.intercepting(handler):
+                signature = jaxprs.signature(program)
+        except Exception as error:
+            return _cut_short(program.name, handler.faults, error, defined_at)
+        if self.error is not None and not handler.faults and not self.as_explicit:
+            return _cut_short(program.name, [], self.error, defined_at)
+        bare = current.empty and not self.as_explicit
+        return _result(program.name, signature, handler.faults, _bare_spec_note(handler, bare))
+
+
+def _misfits(program: stages.Program) -> Iterator[Fault]:
+    """Arguments whose own shardings do not divide them."""
+    leaves = jax.tree.leaves((program.args, program.kwargs))
+    for leaf in leaves:
+        sharding = leaf.sharding if isinstance(leaf, jax.ShapeDtypeStruct) else None
+        if isinstance(sharding, NamedSharding):
+            layout = layout_of(sharding.spec, leaf.ndim)
+            kept = fitted(layout, leaf.shape, sharding.mesh.shape)
+            if kept != layout:
+                path = stages.leaf_names(program.fn, program.args, program.kwargs).get(id(leaf))
+                name = f"`{path}`" if path else "an argument"
+                text = format_type(jaxprs.dtype_name(leaf.dtype), leaf.shape, layout)
+                yield Fault(
+                    "indivisible-axis",
+                    stages.definition(program.fn),
+                    f"{name} is {text}, but the mesh {dict(sharding.mesh.shape)} does not divide it",
+                    advice=[f"shard {name} as {format_spec(kept)}, or pad it"],
+                    place=id(leaf),
+                )
+
+
+def _bare_spec_note(handler: Tracing, bare: bool) -> list[Finding]:
+    written = (str(part) for f in handler.faults for e in f.edits for part in e.parts)
+    if not bare or not any("P(" in part for part in written):
+        return []
+    message = "the fixes use bare specs, which JAX accepts only under a current mesh"
+    fix = (
+        "check and call the function under mw.use_mesh(mesh), or write NamedSharding(mesh, P(...))"
+    )
+    return [Finding("bare-spec", "note", None, message, fix)]
+
+
+def _cut_short(
+    name: str, faults: list[Fault], error: Exception, defined_at: Source | None
+) -> CheckResult:
+    """The result of a trace that ended with `error`."""
+    why = "no fix could be tried for this line"
+    if is_about_sharding(error):
+        faults = [*faults, last_fault(error, defined_at)]
+    elif faults:
+        why = f"this line raised {type(error).__name__}: {gist(error)}"
+    else:
+        raise cannot_trace(name, error) from error
+    stop = Finding(
+        "incomplete",
+        "warning",
+        raised_at(error) or defined_at,
+        f"the list may be incomplete: {why}, and nothing after it was checked",
+        "mend this line and check again",
+    )
+    return CheckResult(name, (*findings_of(faults, {}), stop), False, {}, ())
+
+
+def _result(
+    name: str, signature: jaxprs.Signature, faults: list[Fault], notes: list[Finding]
+) -> CheckResult:
+    graph = flatten(signature)
+    types, results = _types_by_line(graph), tuple(value.type.text for value in graph.results)
+    counts: dict[Source | None, int] = {}
+    for op in graph.ops if faults else ():
+        counts.setdefault(op.source, op.region.count or 1)
+    errors = findings_of(faults, counts)
+    others = [*unknown_primitives(graph), *notes]
+    if _has_explicit_splits(graph) and len(graph.meshes) == 1:
+        steps = partition(simplified(graph), Rules(), {})
+        others += silent_gathers(steps, {error.source for error in errors})
+    return CheckResult(name, (*errors, *ranked(others)), True, types, results)
+
+
+def _has_explicit_splits(graph: Graph) -> bool:
+    return any(any(value.type.layout) for op in graph.ops for value in op.operands)
+
+
+def _types_by_line(graph: Graph) -> dict[Source, tuple[str, ...]]:
+    """The types of the values that each line makes for other lines, in the forward pass."""
+    users, results = graph.users(), set(graph.results)
+    made: dict[Source, dict[str, None]] = {}
+    last: dict[Source, str] = {}
+    for op in graph.ops:
+        if op.source is None or op.name in _HIDDEN or op.phase in ("backward", "recompute"):
+            continue
+        for value in op.results:
+            last[op.source] = value.type.text
+            readers = (u for u in users.get(value, ()) if u.phase not in ("backward", "recompute"))
+            if value in results or any(reader.source != op.source for reader in readers):
+                made.setdefault(op.source, {})[value.type.text] = None
+    return {source: tuple(made.get(source, [last[source]])) for source in sorted(last)}
+
+
+_HIDDEN = frozenset({"loop_enter", "scan_slice", "manual_enter", "optimization_barrier"})

@@ -1,0 +1,149 @@
+"""Fixes as changes to the user's own text, which compose when a line needs several."""
+
+import ast
+import functools
+import itertools
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Offsets into a file's bytes, which is how Python counts columns."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """Replace `span` with `parts`: new text, and old text that other edits may change in turn."""
+
+    span: Span
+    parts: tuple[str | Span, ...]
+
+
+class Text:
+    """A source file, parsed."""
+
+    def __init__(self, lines: Sequence[str]) -> None:
+        encoded = [line.encode() for line in lines]
+        self.data = b"".join(encoded)
+        self.starts = [0, *itertools.accumulate(map(len, encoded))]
+        self.ending_at: dict[tuple[int | None, int | None], list[ast.expr]] = {}
+        for node in ast.walk(ast.parse("".join(lines))):
+            if isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare):
+                self.ending_at.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+
+    def expression(self, code: CodeType, offset: int) -> ast.expr | None:
+        """The call, operator or subscript that the instruction at `offset` evaluates."""
+        line, end_line, column, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+        nodes = self.ending_at.get((end_line, end), [])
+        exact = (node for node in nodes if (node.lineno, node.col_offset) == (line, column))
+        # Python starts a method call that spans lines at the method's name.
+        chained = (
+            node
+            for node in nodes
+            if isinstance(node, ast.Call) and node.lineno < (line or 0) == node.func.end_lineno
+        )
+        return next(itertools.chain(exact, chained), None)
+
+    def span(self, node: ast.expr) -> Span:
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        start = self.starts[node.lineno - 1] + node.col_offset
+        return Span(start, self.starts[node.end_lineno - 1] + node.end_col_offset)
+
+    def read(self, span: Span) -> str:
+        return self.data[span.start : span.end].decode()
+
+    def wrap(self, node: ast.expr, before: str, after: str) -> Edit:
+        return Edit(self.span(node), (before, self.span(node), after))
+
+    def call(self, node: ast.expr, function: str, arguments: Iterable[ast.expr | str]) -> Edit:
+        """Replace `node` with a call."""
+        parts: list[str | Span] = []
+        for argument in arguments:
+            parts += [", ", argument if isinstance(argument, str) else self.span(argument)]
+        return Edit(self.span(node), (f"{function}(", *parts[1:], ")"))
+
+    def with_out_sharding(self, node: ast.expr, spec: str) -> Edit | None:
+        """`node` in the spelling that takes `out_sharding`."""
+        keyword, span = f"out_sharding={spec}", self.span(node)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            return self.call(node, "jnp.matmul", [node.left, node.right, keyword])
+        if isinstance(node, ast.Subscript):
+            cut = self.data.index(b"[", self.span(node.value).end)
+            return Edit(
+                span, (Span(span.start, cut), ".at", Span(cut, span.end), f".get({keyword})")
+            )
+        if not isinstance(node, ast.Call):
+            return None
+        for given in node.keywords:
+            if given.arg == "out_sharding":
+                return Edit(self.span(given.value), (spec,))
+        head = Span(span.start, span.end - 1)
+        comma = "" if one_line(self.read(head)).endswith(("(", ",")) else ","
+        return Edit(span, (head, f"{comma} {keyword})"))
+
+    def under_auto_axes(self, node: ast.expr, arrays: Sequence[ast.expr], options: str) -> Edit:
+        """`node` as a function of its `arrays`, since `auto_axes` casts only what it is passed."""
+        taken = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        fresh = (name for name in "abcdefghijklmnopqrstuvwxyz" if name not in taken)
+        names: dict[str, ast.expr] = {}
+        renames = []
+        for array in sorted(arrays, key=self.span):
+            name = array.id if isinstance(array, ast.Name) else next(fresh)
+            names.setdefault(name, array)
+            renames.append(Edit(self.span(array), (name,)))
+        body = f"lambda {', '.join(names)}: {self.render(self.span(node), renames)}"
+        return self.call(node, f"jax.sharding.auto_axes({body}, {options})", names.values())
+
+    def render(self, span: Span, edits: Sequence[Edit]) -> str:
+        """The text of `span` after `edits`. Of two edits to one span, the later goes outside."""
+        inside = [e for e in edits if span.start <= e.span.start and e.span.end <= span.end]
+        pieces, at = [], span.start
+        for edit in _outermost(inside):
+            others = [other for other in inside if other is not edit]
+            pieces.append(self.read(Span(at, edit.span.start)))
+            pieces += (p if isinstance(p, str) else self.render(p, others) for p in edit.parts)
+            at = edit.span.end
+        return "".join([*pieces, self.read(Span(at, span.end))])
+
+    def instructions(self, edits: Sequence[Edit]) -> str:
+        """The edits in words, as in "replace `a @ b` with `jnp.matmul(a, b, ...)`"."""
+        changes = (
+            f"`{one_line(self.read(edit.span))}` with `{one_line(self.render(edit.span, edits))}`"
+            for edit in _outermost(edits)
+        )
+        return "replace " + ", and ".join(changes)
+
+
+def _outermost(edits: Sequence[Edit]) -> list[Edit]:
+    kept: list[Edit] = []
+    for edit in sorted(edits[::-1], key=lambda edit: (edit.span.start, -edit.span.end)):
+        if not kept or edit.span.start >= kept[-1].span.end:
+            kept.append(edit)
+    return kept
+
+
+def one_line(code: str) -> str:
+    """Code with its comments and line breaks taken out."""
+    code = re.sub(r"\s+#[^\n'\"]*\n", "\n", code)
+    code = re.sub(r"(?<=[(\[])\s*\n\s*|\s*\n\s*(?=[)\],.]|$)", "", code)
+    return re.sub(r"\s*\n\s*", " ", code)
+
+
+def text_of(file: str) -> Text | None:
+    """The file as it stands now, or None where it cannot be read or parsed."""
+    return _parsed(tuple(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(lines: tuple[str, ...]) -> Text | None:
+    try:
+        return Text(lines) if lines else None
+    except SyntaxError:
+        return None

@@ -1,0 +1,199 @@
+"""`estimate`: the price of a program's own layout, without compiling it."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from meshwright._jax import jaxprs, stages
+from meshwright.checker.failures import cannot_trace
+from meshwright.checker.memory import memory_of
+from meshwright.checker.partition import Step, argument_behind, as_collective, partition
+from meshwright.checker.results import Estimate, LineCost
+from meshwright.checker.timing import repeats, timings
+from meshwright.checker.warnings import unknown_primitives
+from meshwright.graph.flatten import flatten
+from meshwright.graph.nodes import Graph
+from meshwright.graph.simplify import simplified
+from meshwright.hardware.chips import CHIPS
+from meshwright.hardware.target import Target, parse_target
+from meshwright.hardware.topology import Topology
+from meshwright.model.collective import Collective
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.finding import Finding, ranked
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes, plural
+from meshwright.rules.propagation import propagate
+from meshwright.rules.table import Rules
+
+
+def estimate(
+    fn: Callable[..., Any], *, target: str | Target | None = None
+) -> Callable[..., Estimate]:
+    """A function of `fn`'s arguments that prices one call of it. Nothing is compiled or run.
+
+        cost = mw.estimate(step, target="h100:16")(params, batch)
+        print(cost.seconds, cost.bound, cost.peak_bytes)
+
+    The mesh may have Auto, Explicit and Manual axes. `target` is a name, a `Target` built on a
+    `Chip` of your own, or None for the arguments' devices (simulated CPUs for an abstract mesh).
+    """
+    asked = None if target is None else _plausible(parse_target(target))
+
+    def priced(program: stages.Program) -> Estimate:
+        try:
+            signature = jaxprs.signature(program)
+        except Exception as error:
+            raise cannot_trace(program.name, error) from error
+        graph = simplified(flatten(signature))
+        return price(graph, asked or _own_target(graph, signature), program.name)
+
+    return lambda *args, **kwargs: stages.with_program(fn, args, kwargs, priced)
+
+
+def price(graph: Graph, target: Target, name: str) -> Estimate:
+    """The estimate for a simplified graph."""
+    _check_fit(graph, target)
+    rules = Rules()
+    layouts = propagate(graph, rules)
+    steps = partition(graph, rules, layouts, scatters=target.chip.platform != "cpu")
+    memory = memory_of(graph, steps, layouts)
+    timed = timings(graph, steps, memory.traffic, Topology(target, graph.sizes))
+    counted = repeats(steps, timed)
+    weights = [counted[step.op.region] for step in steps]
+    arithmetic, traffic, blocking, hideable = (
+        sum(getattr(timing, part) * weight for timing, weight in zip(timed, weights, strict=True))
+        for part in ("arithmetic", "memory", "blocking", "hideable")
+    )
+    hidden = min(hideable, arithmetic + traffic)
+    exposed_share = 1 - hidden / hideable if hideable else 0.0
+
+    shares: dict[Source | None, Counter[str]] = defaultdict(Counter)
+    for step, timing, weight in zip(steps, timed, weights, strict=True):
+        share: Any = shares[step.op.source]
+        share["seconds"] += weight * (timing.total - timing.hideable * (1 - exposed_share))
+        share["wire_bytes"] += weight * sum(move.wire_bytes for _, move in step.moves())
+        if step.rule.family == "contraction":
+            share["flops"] += weight * round(step.run.placement.flops)
+    for buffer in memory.at_peak:
+        shares[buffer.op.source if buffer.op else None]["peak_bytes"] += buffer.bytes
+    lines = [
+        LineCost(source, s["seconds"], s["flops"], s["wire_bytes"], s["peak_bytes"])
+        for source, s in shares.items()
+        if any(s.values())
+    ]
+    result = Estimate(
+        name=name,
+        target=str(target),
+        mesh_shape=graph.sizes,
+        flops=sum(line.flops for line in lines),
+        wire_bytes=sum(line.wire_bytes for line in lines),
+        arithmetic_seconds=arithmetic,
+        memory_seconds=traffic,
+        exposed_seconds=blocking + hideable - hidden,
+        hidden_seconds=hidden,
+        argument_bytes=memory.argument_bytes,
+        result_bytes=memory.result_bytes,
+        temporary_bytes=memory.temporary_bytes,
+        capacity_bytes=target.chip.memory_bytes,
+        collectives=_collectives(steps),
+        lines=tuple(sorted(lines, key=lambda line: -line.seconds)),
+        findings=(),
+    )
+    findings = *unknown_primitives(graph), *_doubts(graph, target), *_overflow(result)
+    return dataclasses.replace(result, findings=ranked(findings))
+
+
+def _collectives(steps: Sequence[Step]) -> tuple[Collective, ...]:
+    found = [
+        as_collective(move, step.op, (path,) if (path := argument_behind(value)) else ())
+        for step in steps
+        for value, move in step.moves()
+    ]
+    return tuple(sorted(found, key=lambda c: -c.wire_bytes * (1 if c.count is None else c.count)))
+
+
+def _plausible(target: Target) -> Target:
+    """A user's own chip must have figures that can be divided by."""
+    chip = target.chip
+    for field in ("flops", "memory_bandwidth", "link_bandwidth", "per_host", "network_bandwidth"):
+        if not getattr(chip, field) > 0:
+            raise MeshwrightError(
+                f"chip {chip.name!r} has {field}={getattr(chip, field)}", "give a positive number"
+            )
+    if len(target.shape) != (chip.torus_dims or 1):
+        raise MeshwrightError(
+            f"chip {chip.name!r} has torus_dims={chip.torus_dims}, but the shape is {target.shape}",
+            "give one size for each dimension of the torus, or (count,) where torus_dims is 0",
+        )
+    return target
+
+
+def _own_target(graph: Graph, signature: jaxprs.Signature) -> Target:
+    count = math.prod(graph.meshes[0].values()) if graph.meshes else 1
+    kind = jaxprs.device_kind(signature)
+    if kind is not None and kind != "cpu":
+        words = kind.lower().replace("v5 lite", "v5e").replace("v6 lite", "v6e")
+        words = "v5p" if words.endswith("v5") else words
+        name = next((name for name in CHIPS if name in words), None)
+        if name is None:
+            raise MeshwrightError(
+                f"there are no figures for the arguments' devices ({kind})",
+                "describe them: target=mw.Target(mw.Chip(...), shape)",
+            )
+        return parse_target(f"{name}:{count}")
+    return Target(CHIPS["cpu"], (count,))
+
+
+def _check_fit(graph: Graph, target: Target) -> None:
+    if len({tuple(mesh.items()) for mesh in graph.meshes}) > 1:
+        listed = " and ".join(map(str, graph.meshes))
+        raise MeshwrightError(
+            f"the program uses several meshes, {listed}, and an estimate covers one",
+            "write every sharding on one mesh, or ask the compiler with mw.explain",
+        )
+    if graph.meshes and (size := math.prod(graph.sizes.values())) != target.size:
+        raise MeshwrightError(
+            f"the mesh {graph.sizes} has {plural(size, 'device')}, but {target} has {target.size}",
+            f"name a target of {size}, or put the arguments on a mesh of {target.size} "
+            "(mw.abstract_mesh needs no devices)",
+        )
+
+
+def _doubts(graph: Graph, target: Target) -> Iterator[Finding]:
+    if not graph.meshes and target.size > 1:
+        yield Finding(
+            "no-mesh",
+            "warning",
+            None,
+            f"nothing is sharded, so this is the price on one of the {target.size} devices",
+            "give the arguments shardings on a mesh",
+        )
+    regions = dict.fromkeys(r for op in graph.ops for r in op.region.enclosing() if r.trips is None)
+    for kind, source in dict.fromkeys((region.kind, region.source) for region in regions):
+        if kind == "loop":
+            message = "the trips of this loop depend on data, and the totals count one"
+            fix = "multiply by the trips that you expect, or use lax.scan with a fixed length"
+            yield Finding("unknown-trips", "warning", source, message, fix)
+        else:
+            message = "which branch runs depends on data, and the totals count the slowest"
+            yield Finding("unknown-branch", "note", source, message, "")
+
+
+def _overflow(cost: Estimate) -> Iterator[Finding]:
+    if cost.capacity_bytes is not None and not cost.fits:
+        largest = max(cost.lines, key=lambda line: line.peak_bytes, default=None)
+        by_arguments = cost.argument_bytes + cost.result_bytes > cost.temporary_bytes
+        yield Finding(
+            "may-not-fit",
+            "warning",
+            None if by_arguments or largest is None else largest.source,
+            f"the estimated peak, {format_bytes(cost.peak_bytes)}, is over the chip's "
+            f"{format_bytes(cost.capacity_bytes)}",
+            "shard the arguments over more axes, and donate those that the results replace"
+            if by_arguments
+            else "shard this line's values, or recompute them with jax.checkpoint",
+            ("mw.explain gives the compiler's own figure",),
+            cost.peak_bytes - cost.capacity_bytes,
+        )

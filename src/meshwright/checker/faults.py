@@ -1,0 +1,97 @@
+"""The errors met in one trace, and how they become one finding for each line."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from meshwright.checker.edits import Edit, text_of
+from meshwright.model.finding import Finding
+from meshwright.model.layout import format_axes
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes, plural
+from meshwright.rules.resharding import Move
+
+
+@dataclass(eq=False, slots=True)
+class Fault:
+    """One error. Its fix is `edits` to the source, and `advice` where no edit can say it.
+
+    `moves` are what the fixed expression sends each time it runs, or None if that is unknown.
+    `place` tells apart the expressions on one line.
+    """
+
+    code: str
+    source: Source | None
+    message: str
+    details: list[str] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    moves: Sequence[Move] | None = ()
+    place: object = None
+
+
+def findings_of(faults: Iterable[Fault], counts: Mapping[Source | None, int]) -> list[Finding]:
+    """`counts` has the number of times that each line runs."""
+    by_line: dict[Source | None, dict[object, list[Fault]]] = {}
+    for fault in faults:
+        by_line.setdefault(fault.source, {}).setdefault((fault.place, fault.code), []).append(fault)
+    return [
+        _finding([*places.values()], counts.get(source, 1)) for source, places in by_line.items()
+    ]
+
+
+def _finding(places: list[list[Fault]], count: int) -> Finding:
+    firsts = [visits[0] for visits in places]
+    first, fix = firsts[0], _fix(firsts)
+    details = list(first.details)
+    for fault in firsts[1:]:
+        details += [f"also, {fault.message}", *fault.details[:1]]
+    for visits in places:
+        others = {_fix([visit]): visit for visit in reversed(visits)}
+        del others[_fix(visits[:1])]
+        details += (
+            f"another call reaches this line with other types ({visit.details[0]}), so pass the "
+            f"spec in; that call needs: {other}"
+            for other, visit in list(others.items())[:2]
+        )
+    if any(fault.moves is None for fault in firsts):
+        sent = None
+        details.append("what the fix costs is unknown")
+    else:
+        moves = [move for fault in firsts for move in fault.moves or ()]
+        sent = sum(move.wire_bytes for move in moves) * count
+        details.append(f"with the fix, {describe_moves(moves, count)}")
+    unique = tuple(dict.fromkeys(details))
+    return Finding(first.code, "error", first.source, first.message, fix, unique, sent)
+
+
+def _fix(faults: Sequence[Fault]) -> str:
+    edits = list(dict.fromkeys(edit for fault in faults for edit in fault.edits))
+    words = list(dict.fromkeys(line for fault in faults for line in fault.advice))
+    source = faults[0].source
+    if edits and source and (text := text_of(source.file)):
+        words.insert(0, text.instructions(edits))
+    return "; ".join(words)
+
+
+def describe_moves(moves: Sequence[Move], count: int | None = 1) -> str:
+    """As in "each device sends 6.0 KiB: all-reduce over x of f32[32,32]"."""
+    if not moves:
+        return "nothing is sent"
+    alike = Counter(f"{m.kind} over {format_axes(m.axes)} of {m.shape}" for m in moves)
+    listed = ", ".join(
+        text if n == 1 else f"{text} ({n} times)" for text, n in alike.most_common(4)
+    )
+    trips = "" if count == 1 else f" on each of {plural(count, 'trip')}" if count else " each time"
+    more = ", and more" if len(alike) > 4 else ""
+    return (
+        f"each device sends {format_bytes(sum(m.wire_bytes for m in moves))}{trips}: {listed}{more}"
+    )
+
+
+def gist(error: BaseException) -> str:
+    """The start of an error's message, on one line, without JAX's requests for bug reports."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    text = re.split(r" Please file| This error occurs at| -{20}| For simplicity, JAX", text)[0]
+    return text if len(text) <= 400 else text[:400].rpartition(" ")[0] + " ..."

@@ -1,0 +1,210 @@
+"""Which values get memory of their own, for how long, and what each step reads and writes.
+
+The model is XLA's in outline. Cheap operations fuse into their users, updates and loop carries
+are written in place, and operations run in the order that they were traced.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from meshwright.checker.partition import Step
+from meshwright.graph.nodes import Graph, Op, Region, Value
+from meshwright.model.layout import Layout
+
+_FUSIBLE = ("view", "elementwise", "copy")
+_BOUNDARIES = frozenset({"optimization_barrier", "loop_test"})
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory that is in use from step `born` to step `dies`. `op` is None for an input."""
+
+    bytes: int
+    op: Op | None
+    born: int
+    dies: int
+    writable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Bytes per device. `traffic` is per step, and `at_peak` are the temporaries then alive."""
+
+    argument_bytes: int
+    result_bytes: int
+    at_peak: list[Buffer]
+    traffic: list[int]
+
+    @property
+    def temporary_bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.at_peak)
+
+
+def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layout]) -> Memory:
+    run = _Simulation(graph, steps, layouts)
+    traffic = [run.execute(index, step) for index, step in enumerate(steps)]
+    spare = [(v.type.dtype, run.size(v)) for v in graph.donated]
+    result_bytes = 0
+    for value in graph.results:
+        if (value.type.dtype, run.size(value)) in spare:
+            spare.remove((value.type.dtype, run.size(value)))
+        else:
+            result_bytes += run.size(value)
+    outputs = {buffer for value in graph.results for buffer in run.held.get(value, ())}
+    temporaries = [b for b in run.buffers if b.op is not None and b not in outputs]
+    changes = [0] * (len(steps) + 2)
+    for buffer in temporaries:
+        changes[buffer.born] += buffer.bytes
+        changes[buffer.dies + 1] -= buffer.bytes
+    levels = list(itertools.accumulate(changes))
+    peak = levels.index(max(levels))
+    return Memory(
+        sum(map(run.size, graph.arguments + graph.constants)),
+        result_bytes,
+        [buffer for buffer in temporaries if buffer.born <= peak <= buffer.dies],
+        traffic,
+    )
+
+
+class _Simulation:
+    def __init__(
+        self, graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layout]
+    ) -> None:
+        self.sizes, self.layouts = graph.sizes, layouts
+        self.results = set(graph.results)
+        self.ties = {value: tie for tie in graph.ties for value in tie}
+        self.buffers: list[Buffer] = []
+        #: The buffers that a value is in, or would be computed from if it is fused.
+        self.held: dict[Value, dict[Buffer, int]] = {}
+        self.stored: set[Value] = set()
+        self.copies: dict[tuple[Value, Layout], Buffer] = {}
+        self.spans: dict[Region, tuple[int, int]] = {}
+        self.readers: dict[Value, list[tuple[Step, int]]] = {}
+        for index, step in enumerate(steps):
+            for region in step.op.region.enclosing():
+                self.spans[region] = self.spans.get(region, (index,))[0], index
+            for position, value in enumerate(step.op.operands):
+                self.readers.setdefault(value, []).append((step, position))
+        donated = set(graph.donated)
+        for value in graph.arguments + graph.constants:
+            self.store(value, Buffer(self.size(value), None, -1, len(steps), value in donated))
+
+    def size(self, value: Value) -> int:
+        return value.type.bytes(self.layouts[value], self.sizes)
+
+    def allocate(self, size: int, op: Op, born: int, dies: int) -> Buffer:
+        self.buffers.append(Buffer(size, op, born, dies))
+        return self.buffers[-1]
+
+    def store(self, value: Value, buffer: Buffer) -> None:
+        self.held[value] = {buffer: self.size(value)}
+        self.stored.add(value)
+
+    def execute(self, index: int, step: Step) -> int:
+        """Account for one step, and return the bytes that it reads and writes."""
+        op, family = step.op, step.rule.family
+        inputs = [self.fetch(index, step, position) for position in range(len(op.operands))]
+        sources = {buffer: size for held in inputs for buffer, size in held.items()}
+        resharded = any(step.run.after) or bool(step.run.placement.moves)
+        if family in _FUSIBLE and not resharded and not self.ties.keys() & op.results:
+            if family == "view" or op.name == "transpose":
+                if self.alias(op, inputs):
+                    return 0
+            elif family == "copy":  # a slice reads only what it keeps
+                most = sum(map(self.size, op.results))
+                sources = {buffer: min(size, most) for buffer, size in sources.items()}
+            if not any(self.needs_memory(value, op, sources) for value in op.results):
+                self.held.update(dict.fromkeys(op.results, sources))
+                return 0
+        written = 0
+        for position, value in enumerate(op.results):
+            written += self.write(index, step, position, value, inputs)
+        for buffer in sources:
+            self.keep(buffer, index, op.region)
+        if family == "update" and op.name != "scan_stack":
+            return 2 * sum(size for held in inputs[1:] for size in held.values())
+        read = sum(sources.values())
+        return (min(read, written) if op.name == "gather" else read) + written if written else 0
+
+    def fetch(self, index: int, step: Step, position: int) -> dict[Buffer, int]:
+        """The buffers that an operand is read from, after any collective that brings it."""
+        value = step.op.operands[position]
+        held = self.held.get(value, {})
+        if not step.run.before[position]:
+            return held
+        layout = step.run.placement.operands[position]
+        if any(fetched is value for fetched, _ in step.fetches):
+            size = value.type.bytes(layout, self.sizes)
+            self.copies[value, layout] = self.allocate(size, step.op, index, index)
+            for buffer in held:
+                self.keep(buffer, index, step.op.region)
+        copy = self.copies[value, layout]
+        return {copy: copy.bytes}
+
+    def alias(self, op: Op, inputs: Sequence[dict[Buffer, int]]) -> bool:
+        """A view of stored values is the same memory."""
+        if not all(value in self.stored for value in op.operands):
+            return False
+        self.held.update(zip(op.results, inputs, strict=False))
+        self.stored.update(op.results)
+        return True
+
+    def needs_memory(self, value: Value, op: Op, sources: Mapping[Buffer, int]) -> bool:
+        readers = self.readers.get(value, ())
+        if value in self.results:
+            return True
+        for step, position in readers:
+            if (
+                step.rule.family in ("contraction", "kernel")
+                or step.run.before[position]
+                or step.op.name in _BOUNDARIES
+                or (step.op.region is not op.region and sources)
+            ):
+                return True
+        # Fusing into several users repeats the reads, which pays only if they are small.
+        users = {step.op for step, _ in readers}
+        return len(users) > 1 and sum(sources.values()) > 1.25 * self.size(value)
+
+    def write(
+        self, index: int, step: Step, position: int, value: Value, inputs: list[dict[Buffer, int]]
+    ) -> int:
+        """Find memory for a result, and return the bytes written."""
+        op, size = step.op, self.size(value)
+        if step.run.after[position]:
+            before = value.type.bytes(step.run.placement.results[position], self.sizes)
+            self.allocate(before if before != size else 0, op, index, index)
+        if op.name == "scan_stack":
+            self.store(value, self.allocate(size, op, *self.spans[op.region]))
+            return self.size(op.operands[0])
+        twin = next((member for member in self.ties.get(value, ()) if member in self.stored), None)
+        if twin is not None:
+            (buffer,) = self.held[twin]
+            self.keep(buffer, index, op.region)
+            self.store(value, buffer)
+            return 0 if op.operands[0] in self.stored else size
+        if (step.rule.family == "update" or value in self.ties) and self.is_spent(op, inputs[0]):
+            self.store(value, *inputs[0])
+            return 0
+        self.store(value, self.allocate(size, op, index, index))
+        return size
+
+    def is_spent(self, op: Op, held: Mapping[Buffer, int]) -> bool:
+        """Whether the first operand has memory of its own that nothing reads after `op`."""
+        value = op.operands[0]
+        if value not in self.stored or value in self.results:
+            return False
+        (buffer,) = held
+        last = self.readers[value][-1][0].op is op
+        made_here = (
+            value.producer is None or value in self.ties or value.producer.region is op.region
+        )
+        return last and made_here and buffer.writable and buffer.bytes == self.size(op.results[0])
+
+    def keep(self, buffer: Buffer, index: int, region: Region) -> None:
+        """A buffer that a loop reads, and that was made before it, lasts for the whole loop."""
+        for around in region.enclosing():
+            start, end = self.spans[around]
+            if around.kind == "loop" and buffer.born < start:
+                index = end
+        buffer.dies = max(buffer.dies, index)

@@ -1,0 +1,183 @@
+"""The ways to make one failed call well typed, priced by the rule table, cheapest first."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from meshwright._jax.calls import KEEP, Call, trial
+from meshwright.checker.partition import partition
+from meshwright.graph.flatten import flatten
+from meshwright.graph.nodes import Pin, Value
+from meshwright.graph.simplify import simplified
+from meshwright.model.layout import Layout, fitted, layout_of, only, partitions, whole
+from meshwright.rules.placement import effort
+from meshwright.rules.propagation import propagate
+from meshwright.rules.resharding import Move
+from meshwright.rules.table import Rules, is_known
+
+Remedy = Literal["out_sharding", "reshard", "auto_axes"]
+Layouts = tuple[Layout, ...]
+
+#: Roughly how many bytes a chip writes to its memory while its links carry one.
+_MEMORY_BYTES_PER_WIRE_BYTE = 20
+
+
+def layout_in_type(x: Any) -> Layout:
+    aval = jax.typeof(x)
+    return layout_of(aval.sharding.spec, aval.ndim)
+
+
+def sharding_on(mesh: Any, layout: Layout) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*partitions(layout)))
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """Run the call with these layouts for its operands and results.
+
+    `moves` is None where the call has a primitive with no rule.
+    """
+
+    remedy: Remedy
+    operands: Layouts
+    results: Layouts
+    moves: tuple[Move, ...] | None
+    cost: float
+
+    def runner(self, call: Call, mesh: AbstractMesh) -> Callable[..., Any]:
+        """The mended call, as a function of the operands."""
+
+        def run(*operands: Any) -> Any:
+            if self.remedy == "reshard":
+                moved = [
+                    x if layout == layout_in_type(x) else jax.reshard(x, sharding_on(mesh, layout))
+                    for x, layout in zip(operands, self.operands, strict=True)
+                ]
+                return call.run(moved, KEEP)
+            if self.remedy == "out_sharding" and call.takes_sharding:
+                return call.run(operands, sharding_on(mesh, self.results[0]))
+            leaves, tree = jax.tree.flatten(_on_auto_axes(call, mesh, *operands))
+            return tree.unflatten(
+                jax.reshard(leaves, [sharding_on(mesh, at) for at in self.results])
+            )
+
+        return run
+
+
+def _on_auto_axes(call: Call, mesh: AbstractMesh, *operands: Any) -> Any:
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(auto):
+        cast = [jax.reshard(x, NamedSharding(auto, PartitionSpec())) for x in operands]
+        return call.run(cast, None)
+
+
+class Pricer:
+    """A call as the compiler would see it on Auto axes. Tracing fails if sharding is not its fault."""
+
+    def __init__(self, call: Call, mesh: AbstractMesh) -> None:
+        self.mesh, self.rules = mesh, Rules()
+        graph = flatten(trial(functools.partial(_on_auto_axes, call, mesh), call.operands))
+        self.inputs = [op.results[0] for op in graph.ops[: len(call.operands)]]
+        for index, op in enumerate(graph.ops[: len(call.operands)]):
+            op.params = {"operand": index}  # so that an operand given twice stays two
+        self.graph = simplified(graph)
+        casts = {value.producer for value in self.inputs}
+        self.inner = dataclasses.replace(
+            self.graph, arguments=self.inputs, ops=[op for op in self.graph.ops if op not in casts]
+        )
+        self.given = tuple(map(layout_in_type, call.operands))
+
+    def spread(
+        self,
+        operands: Sequence[Layout | None],
+        results: Sequence[Layout] | None = None,
+        *,
+        open_results: bool = False,
+    ) -> dict[Value, Layout]:
+        """Every value's layout, given some."""
+        for index, value in enumerate(self.graph.results):
+            loose = frozenset(range(len(value.shape)) if open_results else ())
+            value.pin = None if results is None else Pin(results[index], loose)
+        for value, layout in zip(self.inputs, operands, strict=True):
+            value.pin = None if layout is None else Pin(layout)
+        return propagate(self.inner, self.rules)
+
+    def read(
+        self, layouts: dict[Value, Layout], values: Sequence[Value], or_else: Layouts
+    ) -> Layouts:
+        sizes, explicit = self.mesh.shape, self.mesh.explicit_axes
+        found = (layouts.get(value, other) for value, other in zip(values, or_else, strict=True))
+        return tuple(
+            fitted(only(at, explicit), v.shape, sizes) for at, v in zip(found, values, strict=True)
+        )
+
+    def results_of(self, layouts: dict[Value, Layout]) -> Layouts:
+        values = self.graph.results
+        return self.read(layouts, values, tuple(whole(len(value.shape)) for value in values))
+
+    def option(self, remedy: Remedy, operands: Layouts, results: Layouts | None) -> Option:
+        results = results or self.results_of(self.spread(operands))
+        steps = partition(self.graph, self.rules, self.spread(operands, results))
+        moves = tuple(move for step in steps for _, move in step.moves())
+        pairs = zip(self.graph.results, results, strict=True)
+        written = sum(value.type.bytes(layout, self.mesh.shape) for value, layout in pairs)
+        flops = sum(step.run.placement.flops for step in steps)
+        cost = effort(sum(move.wire_bytes for move in moves), flops)
+        known = all(map(is_known, self.graph.ops))
+        cost += written / _MEMORY_BYTES_PER_WIRE_BYTE
+        return Option(remedy, operands, results, moves if known else None, cost)
+
+    def leaders(self, replayed: bool) -> list[int]:
+        """The operands whose layout the result may follow."""
+        names = {op.name for op in self.graph.ops}
+        if replayed and any(name.startswith("scatter") for name in names):
+            return [0]  # a gradient has the type of the array that it is for
+        split = [index for index, layout in enumerate(self.given) if any(layout)]
+        indices = [index for index in split[1:] if self.inputs[index].type.dtype[0] in "iu"]
+        # A lookup that followed its table would give up the batch's split for all that comes after.
+        return indices if indices and "gather" in names else split
+
+    def candidates(self, replayed: bool) -> Iterator[tuple[Layouts, Layouts]]:
+        """Pairs of results' layouts and operands' layouts that suit them."""
+        nothing = [None] * len(self.given)
+        for leader in self.leaders(replayed):
+            alone = [at if index == leader else None for index, at in enumerate(self.given)]
+            results = self.results_of(self.spread(alone))
+            if not replayed:
+                results = self.results_of(self.spread(self.given, results, open_results=True))
+            for kept in (alone, nothing):
+                yield results, self.read(self.spread(kept, results), self.inputs, self.given)
+        unsplit = tuple(whole(len(layout)) for layout in self.given)
+        yield self.results_of({}), unsplit
+
+
+def options(
+    call: Call, mesh: AbstractMesh, *, out_sharding: bool, movable: Sequence[bool], replayed: bool
+) -> list[Option]:
+    """What could be written. `movable` are the operands that the user can reshard.
+
+    No option splits a dimension that no operand splits, so that later lines see what they expect.
+    Raises if the call fails on Auto axes too.
+    """
+    pricer = Pricer(call, mesh)
+    given, found = pricer.given, []
+    candidates = list(dict.fromkeys(pricer.candidates(replayed)))
+    for results in dict.fromkeys(results for results, _ in candidates[:-1] or candidates):
+        option = pricer.option("auto_axes", given, results)
+        if out_sharding and len(results) == 1:
+            found.append(Option("out_sharding", given, results, option.moves, option.cost))
+        found.append(option)
+    changes = [operands for _, operands in candidates]
+    for operands in list(changes) if len(given) <= 4 else ():
+        changes += [(*given[:i], at, *given[i + 1 :]) for i, at in enumerate(operands)]
+    for operands in dict.fromkeys(changes):
+        changed = [old != new for old, new in zip(given, operands, strict=True)]
+        if any(changed) and all(can for can, does in zip(movable, changed, strict=True) if does):
+            found.append(pricer.option("reshard", operands, None))
+    simplest = "out_sharding", "reshard", "auto_axes"
+    return sorted(found, key=lambda option: (round(option.cost), simplest.index(option.remedy)))

@@ -1,0 +1,92 @@
+"""What each device does at each operation, once every value has a layout."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.graph.nodes import Graph, Op, Region, Value
+from meshwright.model.collective import Collective
+from meshwright.model.layout import Layout
+from meshwright.rules.placement import Execution, execution
+from meshwright.rules.propagation import made_on_the_spot
+from meshwright.rules.resharding import Move
+from meshwright.rules.rule import Rule
+from meshwright.rules.table import Rules
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """An operation and how it runs.
+
+    `fetches` are the moves of operands, less those that an earlier step has made already.
+    """
+
+    op: Op
+    rule: Rule
+    run: Execution
+    fetches: tuple[tuple[Value, Move], ...]
+
+    def moves(self) -> Iterator[tuple[Value, Move]]:
+        """Every collective of this step, with the value that it carries."""
+        yield from self.fetches
+        for move in self.run.placement.moves:
+            yield self.op.operands[0], move
+        for value, moves in zip(self.op.results, self.run.after, strict=True):
+            for move in moves:
+                yield value, move
+
+
+def partition(
+    graph: Graph, rules: Rules, layouts: Mapping[Value, Layout], *, scatters: bool = True
+) -> list[Step]:
+    """One step for each operation. Values that `layouts` lacks have those of their types."""
+    sizes, free = graph.sizes, made_on_the_spot(graph, rules)
+    runs: dict[Any, Execution] = {}
+    fetched: set[tuple[Value, Layout, Region]] = set()
+    steps = []
+    for op in graph.ops:
+        rule = rules[op]
+        operands = [None if v in free else layouts.get(v, v.type.layout) for v in op.operands]
+        results = [layouts.get(v, v.type.layout) for v in op.results]
+        types = ((v.type.text, v.manual) for v in op.operands + op.results)
+        key = rule, *operands, *results, *types
+        if key not in runs:
+            runs[key] = execution(op, rule, operands, results, sizes, scatters=scatters)
+        run, fetches = runs[key], []
+        for value, layout, moves in zip(
+            op.operands, run.placement.operands, run.before, strict=True
+        ):
+            if moves and not any((value, layout, r) in fetched for r in op.region.enclosing()):
+                fetched.add((value, layout, op.region))
+                fetches += [(value, move) for move in moves]
+        steps.append(Step(op, rule, run, tuple(fetches)))
+    return steps
+
+
+def as_collective(move: Move, op: Op, parameters: tuple[str, ...] = ()) -> Collective:
+    return Collective(
+        kind=move.kind,
+        axes=move.axes,
+        result_bytes=move.result_bytes,
+        wire_bytes=move.wire_bytes,
+        count=op.region.count,
+        source=op.source,
+        group_size=move.group_size,
+        shape=move.shape,
+        phase=op.phase,
+        parameters=parameters,
+        in_loop=op.region.in_loop,
+    )
+
+
+def argument_behind(value: Value) -> str | None:
+    """The path of the argument that `value` is, give or take a slice, a cast or a new shape."""
+    while value.path is None and value.producer and value.producer.name in _SAME_DATA:
+        value = value.producer.operands[0]
+    return value.path
+
+
+_SAME_DATA = frozenset(
+    {"convert_element_type", "transpose", "reshape", "squeeze", "scan_slice", "reshard"}
+    | {"sharding_constraint", "optimization_barrier", "manual_enter", "pvary", "copy", "name"}
+)

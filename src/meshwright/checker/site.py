@@ -1,0 +1,158 @@
+"""The expression that the user's code is evaluating now, and the values of its parts."""
+
+import ast
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import jax
+
+from meshwright._jax.calls import is_array
+from meshwright._jax.frames import replayed_equation, source_of
+from meshwright.checker.edits import Text, one_line, text_of
+from meshwright.model.source import Source, owner
+
+#: JAX's files whose functions only pass a call on: operators, methods and `jit` itself.
+_FORWARDING = frozenset(
+    {"core.py", "array_methods.py", "ufunc_api.py", "traceback_util.py", "pjit.py"}
+)
+
+
+@dataclass(slots=True)
+class Site:
+    """Where a failure is to be mended.
+
+    `between` are the frames of libraries that do more than pass the user's call on, outermost
+    first. `parts` pairs the arguments in `node` with their values. `replayed` is set where JAX is
+    differentiating or batching an equation that it traced earlier, when only the line is known.
+    """
+
+    source: Source | None
+    text: Text | None = None
+    node: ast.expr | None = None
+    parts: list[tuple[ast.expr, Any]] = field(default_factory=list)
+    between: list[FrameType] = field(default_factory=list)
+    replayed: Any = None
+
+    def code(self, node: ast.expr | None) -> str | None:
+        """The text of a part, in backticks, if it is known and short enough to quote."""
+        code = self.text and node and one_line(self.text.read(self.text.span(node)))
+        return f"`{code}`" if code and len(code) <= 48 else None
+
+    def nodes_of(self, values: Sequence[Any]) -> list[ast.expr | None]:
+        """The part that is each value. A value that is repeated takes its parts in order."""
+        left = list(self.parts)
+        found = []
+        for value in values:
+            index = next((i for i, (_, own) in enumerate(left) if own is value), None)
+            found.append(None if index is None else left.pop(index)[0])
+        return found
+
+    def array_parts(self) -> list[tuple[ast.expr, list[Any]]]:
+        """The parts that hold arrays, with those arrays."""
+        held = (
+            (node, list(filter(is_array, jax.tree.leaves(value)))) for node, value in self.parts
+        )
+        return [(node, arrays) for node, arrays in held if arrays]
+
+    @property
+    def library_takes_out_sharding(self) -> bool:
+        """Whether the user called one function of a library, and it has that argument."""
+        own = [f.f_code for f in self.between if owner(f.f_code.co_filename) != "engine"]
+        return len(own) == 1 and "out_sharding" in inspect.getargs(own[0]).args
+
+
+def find_site(base: FrameType, fallback: Source | None) -> Site:
+    """The site on the current stack, which is searched as far as `base`."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not base:
+        frames.append(frame)
+        frame = frame.f_back
+    owners = [owner(frame.f_code.co_filename) for frame in frames]
+    whose = "user" if "user" in owners else "installed"
+    depth = owners.index(whose) if whose in owners else len(frames)
+    replayed = None
+    for frame in frames[:depth]:
+        if eqn := replayed_equation(frame):
+            replayed, source = eqn, source_of(eqn.source_info.traceback)
+            if source is not None and owner(source.file) == whose:
+                return Site(source, replayed=eqn)
+    if depth == len(frames):
+        return Site(fallback, replayed=replayed)
+    user, callee = frames[depth], frames[depth - 1]
+    site = Site(Source(user.f_code.co_filename, user.f_lineno), replayed=replayed)
+    site.between = [frame for frame in reversed(frames[:depth]) if _does_work(frame)]
+    site.text = text_of(user.f_code.co_filename)
+    site.node = site.text and site.text.expression(user.f_code, user.f_lasti)
+    if site.node is not None:
+        site.parts = [pair for part in _parts(site.node, callee) for pair in _members(*part)]
+    return site
+
+
+def _does_work(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    forwards = owner(file) == "engine" and os.path.basename(file) in _FORWARDING
+    return not forwards and owner(file) != "meshwright"
+
+
+def _parts(node: ast.expr, callee: FrameType) -> Iterator[tuple[ast.expr, Any]]:
+    """Pair the arguments in the text with those that the callee received."""
+    names, rest, others, local = inspect.getargvalues(callee)
+    positional = names[: callee.f_code.co_argcount]
+    values = [*map(local.get, positional), *local.get(rest or "", ())]
+    keywords = {name: local.get(name) for name in names} | local.get(others or "", {})
+    if isinstance(node, ast.Subscript):
+        yield from zip([node.value, node.slice], values, strict=False)
+    elif isinstance(node, ast.BinOp | ast.Compare):
+        right = node.right if isinstance(node, ast.BinOp) else node.comparators[0]
+        if len(values) == 2 and all(map(is_array, values)):  # else it may have been reflected
+            yield from zip([node.left, right], values, strict=True)
+    elif isinstance(node, ast.Call):
+        if positional[:1] == ["self"] and values:
+            yield from _receiver(node.func, values.pop(0), callee.f_code.co_name)
+        for argument, value in zip(node.args, values, strict=False):
+            if isinstance(argument, ast.Starred):
+                break
+            yield argument, value
+        yield from ((k.value, keywords[k.arg]) for k in node.keywords if k.arg in keywords)
+
+
+def _receiver(function: ast.expr, value: Any, name: str) -> Iterator[tuple[ast.expr, Any]]:
+    match function:
+        case ast.Attribute(value=ast.Subscript(value=ast.Attribute(attr="at") as at) as indexed):
+            yield from ((at.value, value.array), (indexed.slice, value.index))
+        case ast.Attribute() if name != "__call__":
+            yield function.value, value
+        case _:
+            yield function, value
+
+
+def _members(node: ast.expr, value: Any) -> Iterator[tuple[ast.expr, Any]]:
+    """Look inside tuples, lists and dicts that are written out."""
+    nodes: Sequence[ast.expr] = ()
+    if isinstance(node, ast.Tuple | ast.List) and isinstance(value, tuple | list):
+        nodes, values = node.elts, list(value)
+    elif isinstance(node, ast.Dict) and isinstance(value, dict) and all(node.keys):
+        nodes, values = node.values, list(value.values())
+    if nodes and len(nodes) == len(values) and not any(isinstance(n, ast.Starred) for n in nodes):
+        for member in zip(nodes, values, strict=True):
+            yield from _members(*member)
+    else:
+        yield node, value
+
+
+def on_return(frame: FrameType, observe: Callable[[Any], None]) -> None:
+    """Show `observe` what `frame` returns, unless a profiler or another watch is at work."""
+
+    def profile(current: FrameType, event: str, value: Any) -> None:
+        if current is frame and event == "return":
+            sys.setprofile(None)
+            observe(value)
+
+    if sys.getprofile() is None:
+        sys.setprofile(profile)

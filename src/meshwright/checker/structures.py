@@ -1,0 +1,350 @@
+"""Mend the errors that belong to loops, branches, `vmap`, `shard_map` and constraints."""
+
+import ast
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
+
+from meshwright._jax import hooks
+from meshwright._jax.jaxprs import ShapedArray, type_name
+from meshwright.checker.edits import Edit, Span
+from meshwright.checker.faults import Fault
+from meshwright.checker.options import layout_in_type, sharding_on
+from meshwright.checker.repair import Repairs, type_text
+from meshwright.checker.site import Site
+from meshwright.graph.flatten import type_of
+from meshwright.model.layout import (
+    Axes,
+    Layout,
+    axes_in,
+    fitted,
+    format_axes,
+    format_spec,
+    layout_of,
+    only,
+)
+from meshwright.rules.resharding import reshard
+
+#: A carry's type may change another's, so a loop is traced again this many times at most.
+_ROUNDS = 4
+
+
+class Tracing(Repairs):
+    """The whole handler for one trace. Each method stands in for JAX's function `run`."""
+
+    def constraint(self, run: Any, /, x: Any, shardings: Any) -> Any:
+        try:
+            return run(x, shardings)
+        except (ValueError, AssertionError) as error:
+            if "Explicit" not in str(error) and "Auto axes" not in str(error):
+                raise
+        site, (leaves, tree) = self.site(), jax.tree.flatten(x)
+        message = "with_sharding_constraint cannot move an array along Explicit axes"
+        fault, plain, moved = self.record(site, "constraint-on-explicit", message, []), True, []
+        for leaf, asked in zip(
+            leaves, jax.tree.leaves(jax.tree.broadcast(shardings, x)), strict=True
+        ):
+            mesh = self.retyped(getattr(asked, "mesh", get_abstract_mesh())).abstract_mesh
+            spec, aval = getattr(asked, "spec", asked), jax.typeof(leaf)
+            written = layout_of(spec, aval.ndim)
+            loose = [part is PartitionSpec.UNCONSTRAINED for part in spec.partitions]
+            kept = only(layout_in_type(leaf), set(mesh.axis_names) - set(axes_in(written)))
+            layout = tuple(
+                kept[d] if loose[d : d + 1] == [True] else written[d] for d in range(aval.ndim)
+            )
+            layout = fitted(only(layout, mesh.explicit_axes), aval.shape, mesh.shape)
+            plain &= layout == written and not any(loose)
+            fault.details[:] = [f"the operand is {type_text(leaf)}, and the constraint is {spec}"]
+            self.charge(fault, aval, layout, mesh)
+            moved.append(jax.reshard(leaf, sharding_on(mesh, layout)))
+        node, text = site.node, site.text
+        if plain and text and isinstance(node, ast.Call) and not site.between and not node.keywords:
+            fault.edits.append(Edit(text.span(node.func), ("jax.reshard",)))
+        else:
+            specs = ", ".join(dict.fromkeys(format_spec(layout_in_type(leaf)) for leaf in moved))
+            fault.advice.append(f"write `jax.reshard(..., {specs})` for the constraint")
+        return tree.unflatten(moved)
+
+    def map(self, run: Any, /, f: Any, xs: Any, **kwargs: Any) -> Any:
+        split = [x for x in jax.tree.leaves(xs) if _leading_axes(x)]
+        if not split or kwargs.get("batch_size") is not None:
+            return run(f, xs, **kwargs)
+        site = self.site()
+        fault = self.loop_over_shards(site, "lax.map", split[0])
+        node, text = site.node, site.text
+        if text and isinstance(node, ast.Call) and len(node.args) == 2 and not site.between:
+            function, data = map(text.span, node.args)
+            parts: tuple[str | Span, ...] = "jax.vmap(", function, ")(", data, ")"
+            fault.edits.append(Edit(text.span(node), parts))
+        else:
+            fault.advice.append("use `jax.vmap(f)(xs)`, which lets each device map its own rows")
+        return jax.vmap(f)(xs)
+
+    def loop_over_shards(self, site: Site, name: str, x: Any) -> Fault:
+        message = (
+            f"{name} steps along a dimension that is split over {format_axes(_leading_axes(x))}"
+        )
+        return self.record(site, "loop-over-shards", message, [f"it steps through {type_text(x)}"])
+
+    def scan(
+        self, run: Any, /, f: Any, init: Any, xs: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        pairs, tree = jax.tree.flatten_with_path(xs)
+        leaves = [leaf for _, leaf in pairs]
+        if split := [index for index, leaf in enumerate(leaves) if _leading_axes(leaf)]:
+            site = self.site()
+            fault, nodes = (
+                self.loop_over_shards(site, "scan", leaves[split[0]]),
+                site.nodes_of(leaves),
+            )
+            fault.details.append("if the steps are independent, jax.vmap needs no communication")
+            for index in split:
+                x, name = leaves[index], f"`xs{jax.tree_util.keystr(pairs[index][0])}`"
+                to = sharding_on(jax.typeof(x).sharding.mesh, ((), *layout_in_type(x)[1:]))
+                leaves[index] = self.move(fault, site, nodes[index], name, x, to)
+            xs = tree.unflatten(leaves)
+        if not callable(f):
+            return run(f, init, xs, *args, **kwargs)
+
+        def attempt(start: Any, finish: Callable[[Any], Any]) -> Any:
+            def body(carry: Any, x: Any) -> Any:
+                out = f(carry, x)
+                paired = isinstance(out, tuple | list) and len(out) == 2
+                return (finish(out[0]), out[1]) if paired else out
+
+            return run(body, start, xs, *args, **kwargs)
+
+        return self.settle(init, attempt)
+
+    def while_loop(self, run: Any, /, cond_fun: Any, body_fun: Any, init_val: Any) -> Any:
+        return self.settle(
+            init_val, lambda start, finish: run(cond_fun, lambda c: finish(body_fun(c)), start)
+        )
+
+    def settle(self, init: Any, attempt: Callable[[Any, Callable[[Any], Any]], Any]) -> Any:
+        """Find types that a loop's body keeps.
+
+        The initial value takes on the type that the body returns, which is paid for once. Where
+        that never settles, the body's result is cast back on every trip.
+        """
+        pairs, tree = jax.tree.flatten_with_path(init)
+        given = [leaf for _, leaf in pairs]
+        first = [jax.typeof(x) for x in given]
+        carried, returned, seen = list(first), {}, _Results()
+        before, original = len(self.faults), None
+        for round_ in range(_ROUNDS + 2):
+            seen.casts = returned
+            try:
+                with hooks.fresh_caches() if round_ else contextlib.nullcontext():
+                    result = attempt(tree.unflatten(map(_cast, given, carried)), seen.pass_on)
+                break
+            except TypeError:
+                wrong = seen.differences(carried)
+                if not wrong or round_ > _ROUNDS:
+                    raise
+            original = original or (wrong[0], seen.avals[wrong[0]])
+            del self.faults[before:]  # they were met with types that the carry will not have
+            for index in wrong:
+                out = seen.avals[index]
+                if round_ >= _ROUNDS - 1:
+                    returned[index] = carried[index] = _joined(first[index], [out])
+                else:
+                    carried[index] = _joined(out, [carried[index]])
+                    if not _same(out, carried[index]):
+                        returned[index] = carried[index]
+        if original is None:
+            return result
+        site, names = self.site(), [f"carry{jax.tree_util.keystr(path)}" for path, _ in pairs]
+        index, out = original
+        message = f"the loop's `{names[index]}` changes type from one trip to the next"
+        detail = f"it starts as {type_name(first[index])}, and the body returns {type_name(out)}"
+        fault = self.record(site, "carry-mismatch", message, [detail])
+        for index, node in enumerate(site.nodes_of(given)):
+            name = f"the initial `{names[index]}`"
+            self.prescribe_cast(fault, site, node, name, first[index], carried[index])
+            name = f"the `{names[index]}` that the body returns"
+            self.prescribe_cast(fault, site, None, name, seen.avals[index], carried[index])
+        return result
+
+    def branches(self, run: Any, branches: dict[str, Any]) -> Any:
+        if not all(map(callable, branches.values())):
+            return run(list(branches.values()))
+        seen, before = [_Results() for _ in branches], len(self.faults)
+
+        def attempt() -> Any:
+            return run([each.after(f) for each, f in zip(seen, branches.values(), strict=True)])
+
+        try:
+            return attempt()
+        except TypeError:
+            wrong = sorted({index for each in seen for index in each.differences(seen[0].avals)})
+            if not wrong:
+                raise
+        targets = {index: _common([each.avals[index] for each in seen]) for index in wrong}
+        for each in seen:
+            each.casts = targets
+        del self.faults[before:]
+        with hooks.fresh_caches():
+            result = attempt()
+        site = self.site()
+        types = (
+            f"{name} returns {type_name(each.avals[wrong[0]])}"
+            for name, each in zip(branches, seen, strict=True)
+        )
+        message = "the branches return different types"
+        fault = self.record(site, "branch-mismatch", message, [", ".join(types)])
+        for name, each in zip(branches, seen, strict=True):
+            for index, target in targets.items():
+                what = f"the `result{each.paths[index]}` of {name}"
+                self.prescribe_cast(fault, site, None, what, each.avals[index], target)
+        return result
+
+    def prescribe_cast(
+        self, fault: Fault, site: Site, node: Any, name: str, have: Any, want: Any
+    ) -> None:
+        if _same(have, want):
+            return
+        if (layout := type_of(want).layout) != type_of(have).layout:
+            self.rewrite(fault, site, node, name, "jax.reshard", f", {format_spec(layout)}")
+            self.charge(fault, have, layout, want.sharding.mesh)
+        elif not _same_mesh(have, want):
+            self.rewrite(fault, site, node, name, "mw.mesh_cast", "")
+        if axes := _newly_varying(have, want):
+            self.rewrite(fault, site, node, name, "jax.lax.pcast", f", {axes!r}, to='varying'")
+
+    def vmap(self, operands: list[Any], in_axes: Sequence[Any]) -> None:
+        """Split every mapped dimension as the largest split one is."""
+        layouts = list(map(layout_in_type, operands))
+        split = [i for i, dim in enumerate(in_axes) if dim is not None and layouts[i][dim]]
+        leader = max(split, key=lambda i: math.prod(operands[i].shape))
+        axes, mesh = layouts[leader][in_axes[leader]], jax.typeof(operands[leader]).sharding.mesh
+        site = self.site()
+        types = (f"{type_text(x)} along {dim}" for x, dim in zip(operands, in_axes, strict=True))
+        fault = self.record(
+            site,
+            "vmap-mismatch",
+            f"vmap needs {format_axes(axes)} on every mapped dimension, and on no other",
+            [f"it maps {', '.join(dict.fromkeys(types))}"],
+        )
+        for index, node in enumerate(site.nodes_of(operands)):
+            layout = list(only(layouts[index], set(mesh.axis_names) - set(axes)))
+            if in_axes[index] is not None:
+                layout[in_axes[index]] = axes
+            if tuple(layout) != layouts[index]:
+                x, to = operands[index], sharding_on(mesh, tuple(layout))
+                name = f"the argument of type {type_text(x)}"
+                operands[index] = self.move(fault, site, node, name, x, to)
+
+    def manual_inputs(self, operands: list[Any], wanted: dict[int, NamedSharding]) -> None:
+        site = self.site()
+        nodes = site.nodes_of(operands)
+        pairs = (f"{type_text(operands[i])} is passed for {to.spec}" for i, to in wanted.items())
+        message = "shard_map's in_specs differ from the types of its arguments"
+        fault = self.record(site, "in-specs-mismatch", message, [", ".join(dict.fromkeys(pairs))])
+        for index, to in wanted.items():
+            x = operands[index]
+            name = f"the argument of type {type_text(x)}"
+            operands[index] = self.move(fault, site, nodes[index], name, x, to)
+
+    def manual_outputs(self, specs: Sequence[Any], avals: Sequence[Any]) -> None:
+        site = self.site()
+        for index, (spec, aval) in enumerate(zip(specs, avals, strict=True)):
+            mesh, array = aval.sharding.mesh, type_of(aval)
+            named = {*axes_in(layout_of(spec, aval.ndim)), *spec.unreduced, *spec.reduced}
+            axes = tuple(a for a in mesh.manual_axes if a in aval.manual_axis_type.varying - named)
+            if axes:
+                message = f"result {index} differs along {format_axes(axes)}, which out_specs omits"
+                details = [f"it is {type_name(aval)}, and its spec is {spec}"]
+                fault = self.record(site, "out-specs-mismatch", message, details)
+                fault.moves = reshard(array, array.layout, array.layout, mesh.shape, partial=axes)
+                fault.advice.append(
+                    f"return `jax.lax.psum(..., {axes!r})` (or pmean) as result {index}, or name "
+                    f"{format_axes(axes)} in its spec to keep every device's block"
+                )
+
+
+class _Results:
+    """Notes the types that a body returns, and casts those that `casts` has by flat position."""
+
+    def __init__(self) -> None:
+        self.avals: list[Any] = []
+        self.paths: list[str] = []
+        self.casts: dict[int, Any] = {}
+
+    def pass_on(self, result: Any) -> Any:
+        pairs, tree = jax.tree.flatten_with_path(result)
+        self.paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+        self.avals = [jax.typeof(leaf) for _, leaf in pairs]
+        if not self.casts:
+            return result
+        leaves = enumerate(leaf for _, leaf in pairs)
+        return tree.unflatten(_cast(x, self.casts[i]) if i in self.casts else x for i, x in leaves)
+
+    def after(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: self.pass_on(f(*args))
+
+    def differences(self, others: Sequence[Any]) -> list[int]:
+        """Where the types differ in sharding. None do if any differs in something else."""
+        shapes = ([getattr(aval, "shape", None) for aval in each] for each in (self.avals, others))
+        if next(shapes) != next(shapes):
+            return []
+        ends = (self.casts.get(index, aval) for index, aval in enumerate(self.avals))
+        return [i for i, pair in enumerate(zip(ends, others, strict=True)) if not _same(*pair)]
+
+
+def _leading_axes(x: Any) -> Axes:
+    return layout_in_type(x)[0] if isinstance(x, jax.Array) and x.ndim else ()
+
+
+def _same_mesh(a: Any, b: Any) -> bool:
+    """Whether JAX takes the meshes of two types for the same."""
+    meshes = a.sharding.mesh, b.sharding.mesh
+    return (
+        meshes[0] == meshes[1]
+        or any(m.empty for m in meshes)
+        or not any(m.explicit_axes for m in meshes)
+    )
+
+
+def _same(a: Any, b: Any) -> bool:
+    if not isinstance(a, ShapedArray):
+        return True
+    meshless = a.sharding.mesh.empty or b.sharding.mesh.empty
+    alike = meshless or (_same_mesh(a, b) and type_of(a).layout == type_of(b).layout)
+    return alike and a.manual_axis_type.varying == b.manual_axis_type.varying
+
+
+def _newly_varying(have: Any, want: Any) -> Axes:
+    return tuple(sorted(want.manual_axis_type.varying - have.manual_axis_type.varying))
+
+
+def _joined(aval: Any, others: Sequence[Any]) -> Any:
+    """`aval`, varying wherever any of `others` does. A cast cannot make a value vary less."""
+    varying = aval.manual_axis_type.varying.union(*(o.manual_axis_type.varying for o in others))
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
+
+
+def _common(avals: Sequence[Any]) -> Any:
+    """The one of these types that the others reach most cheaply."""
+
+    def cost(target: Any) -> int:
+        layout: Layout = type_of(target).layout
+        sizes = target.sharding.mesh.shape
+        arrays = [type_of(aval) for aval in avals if _same_mesh(aval, target)]
+        return sum(m.wire_bytes for a in arrays for m in reshard(a, a.layout, layout, sizes))
+
+    return _joined(min([a for a in avals if not a.sharding.mesh.empty] or avals, key=cost), avals)
+
+
+def _cast(x: Any, want: Any) -> Any:
+    have = jax.typeof(x)
+    if _same(have, want):
+        return x
+    if not _same_mesh(have, want) or type_of(have).layout != type_of(want).layout:
+        x = jax.reshard(x, want.sharding)
+    axes = _newly_varying(have, want)
+    return jax.lax.pcast(x, axes, to="varying") if axes else x

@@ -1,0 +1,97 @@
+"""Lines that are legal, but cost more than they show or cannot be priced."""
+
+from collections.abc import Container, Iterator, Sequence
+
+from meshwright.checker.faults import describe_moves
+from meshwright.checker.partition import Step, argument_behind
+from meshwright.graph.nodes import Graph, Op, Value
+from meshwright.model.finding import Finding
+from meshwright.model.layout import format_axes, format_spec
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes
+from meshwright.rules.resharding import Move
+from meshwright.rules.table import is_known, kernel_name
+
+#: A gather that sends less than this in a call is a note.
+LARGE = 64 * 1024
+
+
+def unknown_primitives(graph: Graph) -> Iterator[Finding]:
+    firsts: dict[tuple[str, Source | None], Op] = {}
+    for op in graph.ops:
+        if not is_known(op):
+            firsts.setdefault((kernel_name(op), op.source), op)
+    for (name, source), op in firsts.items():
+        what = f"`{name}`" if name == op.name else f"the {op.name} `{name}`"
+        yield Finding(
+            "unknown-primitive",
+            "warning",
+            source,
+            f"there is no rule for {what}, so its work and its communication are unknown",
+            f"describe it with mw.register_rule({name!r}, {_example_rule(op)!r}), using one letter "
+            "for dimensions that are split together",
+            (
+                f"operands: {', '.join(value.type.text for value in op.operands) or 'none'}",
+                "it is taken to need every operand whole, and to do no arithmetic",
+            ),
+        )
+
+
+def _example_rule(op: Op) -> str:
+    """A rule of the right form, in which dimensions of one size correspond."""
+    letters: dict[tuple[int, int], str] = {}
+
+    def term(value: Value) -> str:
+        keys = [(size, value.shape[:dim].count(size)) for dim, size in enumerate(value.shape)]
+        return "".join(letters.setdefault(key, chr(ord("a") + len(letters) % 26)) for key in keys)
+
+    return ",".join(map(term, op.operands)) + "->" + ",".join(map(term, op.results))
+
+
+def silent_gathers(steps: Sequence[Step], ignored: Container[Source | None]) -> Iterator[Finding]:
+    """Lines that gather along Explicit axes, where nothing in them asks for that."""
+    by_line: dict[Source | None, list[tuple[Step, Value, Move]]] = {}
+    for step in steps:
+        if step.op.source in ignored or step.op.name in _REQUESTS or not is_known(step.op):
+            continue
+        typed = all(value.type.explicit for value in step.op.results if value.shape)
+        for value, move in step.moves() if typed and not step.rule.sends else ():
+            if move.kind == "all-gather" and set(move.axes) <= set(value.type.explicit):
+                by_line.setdefault(step.op.source, []).append((step, value, move))
+    for source, gathers in by_line.items():
+        sent = sum(move.wire_bytes * (step.op.region.count or 1) for step, _, move in gathers)
+        step, value, move = max(gathers, key=lambda gather: gather[2].result_bytes)
+        path = argument_behind(value)
+        what = f"`{path}`, {value.type.text}," if path else value.type.text
+        yield Finding(
+            "silent-gather",
+            "warning" if sent >= LARGE else "note",
+            source,
+            f"`{step.op.name}` gathers {what} over {format_axes(move.axes)}, to "
+            f"{format_bytes(move.result_bytes)} on each device",
+            _remedy(step, value),
+            (describe_moves([move for _, _, move in gathers], step.op.region.count),),
+            sent,
+        )
+
+
+_REQUESTS = frozenset({"reshard", "sharding_constraint", "manual_enter", "manual_exit"})
+
+
+def _remedy(step: Step, value: Value) -> str:
+    op = step.op
+    if value not in op.operands:
+        return "ask for a result that stays split as the operands are, with out_sharding"
+    index = op.operands.index(value)
+    needed = step.run.placement.operands[index]
+    say_so = f"if that is meant, say so with jax.reshard(..., {format_spec(needed)})"
+    if op.name == "fft" and not any(value.type.layout[-len(op.params["fft_lengths"]) :]):
+        return f"run it inside jax.shard_map, where each device transforms its own rows; {say_so}"
+    blocked = [
+        dim
+        for dim, factors in enumerate(step.rule.operands[index])
+        if value.type.layout[dim] != needed[dim] and any(f.kind == "whole" for f in factors)
+    ]
+    if blocked:
+        return f"split another dimension than {blocked[0]}, which this needs whole; {say_so}"
+    return f"split it as the other operands and the result are; {say_so}"

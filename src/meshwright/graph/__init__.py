@@ -1,0 +1,1 @@
+"""A traced program as one flat graph, with trip counts, ties and source lines."""

@@ -1,0 +1,55 @@
+"""A check's findings, and the source with each line's types beside it."""
+
+import itertools
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from meshwright.checker.results import CheckResult
+from meshwright.model.source import Source
+from meshwright.model.units import plural
+from meshwright.render.terminal import finding_view
+
+_MOST_TYPES = 4
+#: Lines without types are shown between typed ones that are at most this far apart.
+_WIDEST_GAP = 6
+
+
+def view(result: CheckResult) -> Group:
+    parts: list[RenderableType] = []
+    for finding in result.findings:
+        parts += [finding_view(finding), Text()]
+    warnings = sum(finding.severity == "warning" for finding in result.findings)
+    errors = plural(len(result.errors), "sharding error") if result.errors else "no sharding errors"
+    summary = f"`{result.name}`: {'' if result.complete else 'at least '}{errors}"
+    summary += f", {plural(warnings, 'warning')}" if warnings else ""
+    return Group(*parts, Text(summary, "bold red" if result.errors else "bold green"))
+
+
+def types_view(result: CheckResult) -> Group:
+    if not result.complete:
+        return Group(Text("Types are known only for a program that can be traced to its end.\n"))
+    failing = {error.source for error in result.errors}
+    parts: list[RenderableType] = []
+    for file, typed in itertools.groupby(result.types, key=lambda source: source.file):
+        table = Table.grid(padding=(0, 1))
+        table.add_column(justify="right", style="blue", no_wrap=True)
+        table.add_column(overflow="fold", max_width=62)
+        table.add_column(overflow="fold", min_width=28)
+        previous = None
+        for source in typed:
+            if previous is not None and source.line - previous <= _WIDEST_GAP:
+                for line in range(previous + 1, source.line):
+                    table.add_row(f"{line} |", Text(Source(file, line).text or ""))
+            elif previous is not None:
+                table.add_row("...")
+            types = result.types[source]
+            shown = "  ".join(types[:_MOST_TYPES]) + ("  ..." if types[_MOST_TYPES:] else "")
+            note = (
+                Text(f"{shown} (once fixed)", "red") if source in failing else Text(shown, "cyan")
+            )
+            table.add_row(f"{source.line} |", Text(source.text or ""), note)
+            previous = source.line
+        parts += [Text(str(Source(file, 0)).removesuffix(":0"), "bold"), table, Text()]
+    return Group(*parts)

@@ -1,0 +1,57 @@
+"""Operations that treat each element, or each run of elements, alone."""
+
+from meshwright.graph.nodes import Op
+from meshwright.rules.rule import Factor, Rule, broadcast, parallel, points
+from meshwright.rules.table import rule
+
+
+@rule(
+    "abs neg sign floor ceil round is_finite add add_any sub mul mulhi div rem max min clamp",
+    "pow integer_pow square sqrt rsqrt cbrt reciprocal one_minus_square fma fmuladd polynomial",
+    "exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic nextafter",
+    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh",
+    "sinpi cospi tanpi asinpi acospi atanpi atan2pi",
+    "erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac igamma_grad_a",
+    "bessel_i0e bessel_i1e regularized_incomplete_beta",
+    "and or xor not clz population_count shift_left shift_right_arithmetic shift_right_logical",
+    "eq ne lt le gt ge eq_to lt_to le_to select_n real imag conj complex",
+    "convert_element_type reduce_precision iota iota_2x32_shape empty empty2 axis_index",
+    "random_seed random_fold_in random_gamma random_gamma_grad rng_uniform",
+    "threefry2x32 threefry4x32 philox2x32 philox4x32",
+)
+def elementwise(op: Op) -> Rule:
+    factors = parallel(op.results[0].shape)
+    operands = [broadcast(factors, value.shape) for value in op.operands]
+    flops = points(factors) if operands else 0
+    return Rule(operands, [factors] * len(op.results), "elementwise", flops)
+
+
+@rule(
+    "copy stop_gradient name stage random_clone optimization_barrier xla_metadata_value",
+    "sharding_constraint layout_constraint relayout reshard with_memory_space_constraint",
+    "pvary preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast",
+    "vary_unreduced_cast_p loop_enter loop_next branch_exit",
+)
+def identity(op: Op) -> Rule:
+    tensors = [parallel(value.shape) for value in op.operands]
+    return Rule(tensors, tensors, "view")
+
+
+@rule("reduce reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
+@rule("argmax argmin")
+def reduction(op: Op) -> Rule:
+    axes = op.params["dimensions" if op.name == "reduce" else "axes"]
+    sizes = enumerate(op.operands[0].shape)
+    factors = [Factor(size, "summed" if dim in axes else "parallel") for dim, size in sizes]
+    kept = [factor for dim, factor in enumerate(factors) if dim not in axes]
+    operands = [factors if value.shape else [] for value in op.operands]
+    return Rule(operands, [kept] * len(op.results), "reduction", points(factors))
+
+
+@rule("random_bits random_split random_poisson")
+def draw(op: Op) -> Rule:
+    """Each element is a hash of a key and its own index, so any device can make any of them."""
+    factors = parallel(op.results[0].shape)
+    key, *others = op.operands
+    operands = [factors[: len(key.shape)], *(broadcast(factors, value.shape) for value in others)]
+    return Rule(operands, [factors], "elementwise", points(factors))

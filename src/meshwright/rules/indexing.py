@@ -1,0 +1,68 @@
+"""Reads and writes at positions that are known only when the program runs."""
+
+from meshwright.graph.nodes import Op
+from meshwright.rules.rule import Dim, Factor, Kind, Rule, parallel, points, unsplit
+from meshwright.rules.table import rule
+
+
+def _full_or_whole(shape: tuple[int, ...], window: tuple[int, ...]) -> list[Factor]:
+    """A dimension that is taken in full can be split. One that is cut into cannot."""
+    pairs = zip(shape, window, strict=True)
+    return [Factor(size, "parallel" if part == size else "whole") for size, part in pairs]
+
+
+@rule("dynamic_slice")
+def dynamic_slice(op: Op) -> Rule:
+    factors = _full_or_whole(op.operands[0].shape, op.results[0].shape)
+    result: list[Dim] = [f if f.kind == "parallel" else () for f in factors]
+    return Rule([factors, *[[]] * len(op.operands[1:])], [result], "copy")
+
+
+@rule("dynamic_update_slice")
+def dynamic_update_slice(op: Op) -> Rule:
+    """Every shard sees a partial update whole, and writes what falls within its own rows."""
+    factors = parallel(op.operands[0].shape)
+    pairs = zip(factors, op.operands[1].shape, strict=True)
+    update: list[Dim] = [factor if size == factor.size else () for factor, size in pairs]
+    return Rule([factors, update, *[[]] * len(op.operands[2:])], [factors], "update")
+
+
+@rule("gather")
+def gather(op: Op) -> Rule:
+    """A shard of a table gives zeros for the rows that it lacks, so rows are summed."""
+    numbers, window = op.params["dimension_numbers"], op.params["slice_sizes"]
+    table, indices = op.operands[0].shape, op.operands[1].shape
+    factors = _full_or_whole(table, window)
+    queries = parallel(indices[:-1])
+    for dim in numbers.start_index_map:
+        if window[dim] == 1:
+            factors[dim] = Factor(table[dim], "summed")
+    batches = numbers.operand_batching_dims
+    for dim, query in zip(batches, numbers.start_indices_batching_dims, strict=True):
+        factors[dim] = queries[query]
+    dropped = *numbers.collapsed_slice_dims, *batches
+    offsets = [f for dim, f in enumerate(factors) if dim not in dropped]
+    result: list[Dim] = list(queries)
+    for position, factor in zip(numbers.offset_dims, offsets, strict=True):
+        result.insert(position, factor if factor.kind == "parallel" else ())
+    return Rule([factors, queries + unsplit(indices[-1:])], [result], "reduction")
+
+
+@rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+def scatter(op: Op) -> Rule:
+    """Shards of the updates can be accumulated apart and combined, but not written apart."""
+    numbers = op.params["dimension_numbers"]
+    table, indices, updates = (value.shape for value in op.operands)
+    factors = parallel(table)
+    kind: Kind = "whole" if op.name == "scatter" else "summed"
+    queries = [Factor(size, kind) for size in indices[:-1]]
+    batches = numbers.operand_batching_dims
+    for dim, query in zip(batches, numbers.scatter_indices_batching_dims, strict=True):
+        queries[query] = factors[dim]
+    dropped = *numbers.inserted_window_dims, *batches
+    windows = [dim for dim in range(len(table)) if dim not in dropped]
+    update: list[Dim] = list(queries)
+    for position, dim in zip(numbers.update_window_dims, windows, strict=True):
+        update.insert(position, factors[dim] if updates[position] == table[dim] else ())
+    flops = 0 if op.name == "scatter" else points(parallel(updates))
+    return Rule([factors, queries + unsplit(indices[-1:]), update], [factors], "update", flops)

@@ -1,0 +1,96 @@
+"""Operations that need some dimensions whole: sorting, scans, FFTs and linear algebra."""
+
+import math
+from collections.abc import Container
+
+from meshwright._jax.jaxprs import FFT_KEEPS_BATCH_SPLIT
+from meshwright.graph.nodes import Op
+from meshwright.rules.rule import Factor, Rule, parallel, points, unsplit
+from meshwright.rules.table import opaque, rule
+
+
+def _along(op: Op, dims: Container[int], flops_per_element: float) -> Rule:
+    """All arrays have one rank, and agree outside `dims`."""
+    sizes = enumerate(op.operands[0].shape)
+    factors = [Factor(size, "whole" if dim in dims else "parallel") for dim, size in sizes]
+    flops = points(factors) * flops_per_element
+    return Rule([factors] * len(op.operands), [factors] * len(op.results), "kernel", flops)
+
+
+@rule("sort")
+def sort(op: Op) -> Rule:
+    dim = op.params["dimension"]
+    return _along(op, [dim], op.operands[0].shape[dim].bit_length())
+
+
+@rule("top_k approx_top_k")
+def top_k(op: Op) -> Rule:
+    dim = op.params["axis" if op.name == "top_k" else "reduction_dimension"]
+    return _along(op, [dim % len(op.operands[0].shape)], 1)
+
+
+@rule("cumsum cumprod cummax cummin cumlogsumexp")
+def cumulative(op: Op) -> Rule:
+    return _along(op, [op.params["axis"]], 1)
+
+
+@rule("fft")
+def fft(op: Op) -> Rule:
+    lengths, rank = op.params["fft_lengths"], len(op.operands[0].shape)
+    first = rank - len(lengths) if FFT_KEEPS_BATCH_SPLIT else 0
+    return _along(op, range(first, rank), 5 * math.log2(math.prod(lengths) or 1))
+
+
+#: Textbook operation counts, in units of m * n * min(m, n) for an m by n matrix.
+_FACTORISATIONS = {
+    "cholesky": 1 / 3,
+    "lu": 2 / 3,
+    **dict.fromkeys(("qr", "geqrf", "geqp3", "householder_product", "tridiagonal"), 4 / 3),
+    **dict.fromkeys(("ormqr", "symmetric_product"), 2),
+    "hessenberg": 10 / 3,
+    "eigh": 9,
+    "svd": 21,
+    **dict.fromkeys(("eig", "schur"), 25),
+    "cholesky_update": 0,
+}
+
+
+def _batched(op: Op, core_rank: int, flops_each: float) -> Rule:
+    shape = op.operands[0].shape
+    batch = parallel(shape[: len(shape) - core_rank])
+    operands, results = (
+        [batch + unsplit(value.shape[len(batch) :]) for value in side]
+        for side in (op.operands, op.results)
+    )
+    return Rule(operands, results, "kernel", points(batch) * flops_each)
+
+
+@rule(*_FACTORISATIONS)
+def factorisation(op: Op) -> Rule:
+    rows, columns = op.operands[0].shape[-2:]
+    return _batched(op, 2, _FACTORISATIONS[op.name] * rows * columns * min(rows, columns))
+
+
+@rule("lu_pivots_to_permutation tridiagonal_solve")
+def along_vectors(op: Op) -> Rule:
+    return _batched(op, 1, op.operands[0].shape[-1])
+
+
+@rule("triangular_solve")
+def triangular_solve(op: Op) -> Rule:
+    *leading, rows, columns = op.operands[1].shape
+    batch, left = parallel(leading), op.params["left_side"]
+    solved, free = Factor(rows if left else columns, "whole"), Factor(columns if left else rows)
+    sides = [*batch, solved, free] if left else [*batch, free, solved]
+    matrix = batch + unsplit([solved.size] * 2)
+    return Rule([matrix, sides], [sides], "kernel", points(sides) * solved.size)
+
+
+# A callback runs on one device. The stream of the rbg generator cannot be made in parts.
+rule("pure_callback io_callback debug_callback debug_print rng_bit_generator")(opaque)
+rule("create_token after_all platform_index loop_test")(opaque)
+
+
+@rule("inspect_sharding dce_sink")
+def observer(op: Op) -> Rule:
+    return Rule([parallel(value.shape) for value in op.operands], [], "view")

@@ -1,0 +1,190 @@
+"""From the layouts of an operation's arrays to a way of running it, and back."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from meshwright.graph.nodes import Op, Type
+from meshwright.model.layout import Axes, AxisSizes, Layout, axes_in, ways
+from meshwright.rules.resharding import Move, move, reshard
+from meshwright.rules.rule import Factor, Rule, Tensor
+
+#: The mesh axes that split each factor. A factor that is absent is not split.
+Assignment = Mapping[Factor, Axes]
+
+#: Roughly how many operations an accelerator does while its links carry one byte.
+_FLOPS_PER_WIRE_BYTE = 2000
+_MOST_ASSIGNMENTS = 4096
+
+
+def project(tensor: Tensor, layout: Layout, sizes: AxisSizes) -> dict[Factor, Axes]:
+    """Share each dimension's axes among its factors. Axes that fit no factor are left out.
+
+    A minor factor can be split only once the major ones are split down to single elements.
+    """
+    found: dict[Factor, Axes] = {}
+    for dim, axes in zip(tensor, layout, strict=True):
+        for factor in dim if axes else ():
+            count = len(axes)
+            while factor is not dim[-1] and factor.size % ways(axes[:count], sizes):
+                count -= 1
+            if count:
+                found[factor] = axes[:count]
+            if ways(axes[:count], sizes) != factor.size:
+                break
+            axes = axes[count:]
+    return found
+
+
+def layout_under(tensor: Tensor, assignment: Assignment, sizes: AxisSizes) -> Layout | None:
+    """The layout that `assignment` gives an array, or None if no `PartitionSpec` can say it."""
+    dims = []
+    for dim in tensor:
+        axes: Axes = ()
+        filled = True
+        for factor in dim:
+            own = assignment.get(factor, ())
+            count = ways(own, sizes)
+            if (own and not filled) or (len(dim) > 1 and factor.size % count):
+                return None
+            axes, filled = axes + own, filled and count == factor.size
+        dims.append(axes)
+    return tuple(dims)
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """One way to run an operation: what each device reads, writes, computes and sends.
+
+    Results are partial sums over the `partial` axes. `moves` are the operation's own: halos, or
+    the collective that it is.
+    """
+
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+    partial: Axes
+    flops: float
+    moves: tuple[Move, ...]
+
+
+def placement(op: Op, rule: Rule, assignment: Assignment, sizes: AxisSizes) -> Placement | None:
+    """How `op` runs under `assignment`, or None if that cannot be."""
+    used = axes_in(assignment.values())
+    layouts = [layout_under(t, assignment, sizes) for t in rule.operands + rule.results]
+    valid = tuple(layout for layout in layouts if layout is not None)
+    if len(set(used)) < len(used) or len(valid) < len(layouts):
+        return None
+    operands, results = valid[: len(op.operands)], valid[len(op.operands) :]
+    moves = [
+        _halo(op.operands[0].type, rule.operands[0], operands[0], factor, axes, sizes)
+        for factor, axes in assignment.items()
+        if factor.halo and ways(axes, sizes) > 1
+    ]
+    if rule.sends and (axes := tuple(axis for axis in rule.sends.axes if sizes.get(axis, 1) > 1)):
+        for value, layout in zip(op.results, results, strict=True):
+            sent = move(rule.sends.kind, axes, value.type, layout, sizes)
+            moves.append(sent._replace(group_size=rule.sends.group_size or sent.group_size))
+    partial = axes_in(axes for factor, axes in assignment.items() if factor.kind == "summed")
+    share = math.prod(
+        -(-factor.size // ways(axes, sizes)) / factor.size
+        for factor, axes in assignment.items()
+        if factor.size
+    )
+    return Placement(operands, results, partial, rule.flops * share, tuple(moves))
+
+
+def _halo(
+    array: Type, tensor: Tensor, layout: Layout, factor: Factor, axes: Axes, sizes: AxisSizes
+) -> Move:
+    """Each shard sends its edge to a neighbour, and at most all that it has."""
+    count = ways(axes, sizes)
+    rows = min(factor.halo, -(-factor.size // count))
+    dims = zip(tensor, array.shape, strict=True)
+    edge = replace(array, shape=tuple(rows * count if factor in dim else n for dim, n in dims))
+    return move("collective-permute", axes, edge, layout, sizes)
+
+
+def placements(
+    op: Op,
+    rule: Rule,
+    operands: Sequence[Layout | None],
+    results: Sequence[Layout | None],
+    sizes: AxisSizes,
+) -> Iterator[Placement]:
+    """Every way to run `op` that splits each factor as one of these layouts does, or less.
+
+    Those nearest to the results' layouts come first. None stands for a layout that is no guide.
+    """
+    options: dict[Factor, list[Axes]] = {}
+    for tensor, layout in zip(rule.results + rule.operands, (*results, *operands), strict=True):
+        for factor, axes in project(tensor, layout, sizes).items() if layout else ():
+            if factor.kind != "whole":
+                options.setdefault(factor, []).extend(axes[:n] for n in range(len(axes), 0, -1))
+    choices = {factor: [*dict.fromkeys(found), ()] for factor, found in options.items()}
+    choices |= {factor: [factor.axes] for factor in rule.factors if factor.axes is not None}
+    manual = {axis for value in op.operands + op.results for axis in value.manual}
+    for factor, found in choices.items():
+        if manual and factor.axes is None:
+            choices[factor] = [axes for axes in found if manual.isdisjoint(axes)]
+    # The last assignment splits nothing. It is always possible, so it is never cut off.
+    first = itertools.islice(itertools.product(*choices.values()), _MOST_ASSIGNMENTS)
+    last = tuple(found[-1] for found in choices.values())
+    for chosen in dict.fromkeys([*first, last]):
+        if way := placement(op, rule, dict(zip(choices, chosen, strict=True)), sizes):
+            yield way
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """A placement, with the moves that bring each operand to it and each result from it."""
+
+    placement: Placement
+    before: tuple[list[Move], ...]
+    after: tuple[list[Move], ...]
+
+    @property
+    def wire_bytes(self) -> int:
+        groups = *self.before, self.placement.moves, *self.after
+        return sum(move.wire_bytes for moves in groups for move in moves)
+
+
+def effort(wire_bytes: int, flops: float) -> float:
+    """Communication and arithmetic in one figure, for comparing ways with no chip in mind."""
+    return wire_bytes + flops / _FLOPS_PER_WIRE_BYTE
+
+
+def execution(
+    op: Op,
+    rule: Rule,
+    operands: Sequence[Layout | None],
+    results: Sequence[Layout],
+    sizes: AxisSizes,
+    *,
+    scatters: bool = True,
+) -> Execution:
+    """The cheapest way to run `op` between given layouts. A None operand is free in any layout."""
+
+    def around(way: Placement) -> Execution:
+        before = tuple(
+            [] if have is None else reshard(value.type, have, need, sizes)
+            for value, have, need in zip(op.operands, operands, way.operands, strict=True)
+        )
+        owed = (*way.partial, *dict.fromkeys(a for v in op.operands for a in v.type.unreduced))
+        after = []
+        for value, made, wanted in zip(op.results, way.results, results, strict=True):
+            settled = (*value.type.unreduced, *value.manual)
+            partial = tuple(axis for axis in owed if axis not in settled)
+            after.append(
+                reshard(value.type, made, wanted, sizes, partial=partial, scatters=scatters)
+            )
+        return Execution(way, before, tuple(after))
+
+    def cost(run: Execution) -> float:
+        return effort(run.wire_bytes, run.placement.flops)
+
+    ways_to_run = placements(op, rule, operands, results, sizes)
+    if rule.family == "elementwise":  # XLA always brings these operands to the result's layout
+        ways_to_run = placements(op, rule, [None] * len(operands), results, sizes)
+        return around(next(ways_to_run))
+    return min(map(around, ways_to_run), key=cost)

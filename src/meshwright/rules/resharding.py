@@ -1,0 +1,106 @@
+"""The collectives that take an array from one layout to another."""
+
+from typing import NamedTuple
+
+from meshwright.graph.nodes import Type
+from meshwright.model.collective import wire_bytes
+from meshwright.model.layout import Axes, AxisSizes, Layout, axes_in, local_shape, ways
+
+
+class Move(NamedTuple):
+    """One collective. `shape` and `result_bytes` are of its result on one device."""
+
+    kind: str
+    axes: Axes
+    group_size: int
+    result_bytes: int
+    shape: str
+
+    @property
+    def wire_bytes(self) -> int:
+        return wire_bytes(self.kind, self.result_bytes, self.group_size)
+
+
+def move(kind: str, axes: Axes, array: Type, after: Layout, sizes: AxisSizes) -> Move:
+    shape = f"{array.dtype}[{','.join(map(str, local_shape(array.shape, after, sizes)))}]"
+    ordered = tuple(axis for axis in sizes if axis in axes)
+    return Move(kind, ordered, ways(axes, sizes), array.bytes(after, sizes), shape)
+
+
+def reshard(
+    array: Type,
+    source: Layout,
+    target: Layout,
+    sizes: AxisSizes,
+    *,
+    partial: Axes = (),
+    scatters: bool = True,
+) -> list[Move]:
+    """The moves from `source`, with partial sums over the axes `partial`, to `target`.
+
+    Keeping a part of what a device has is free, and is done first so that less is sent. Without
+    `scatters`, as on CPU, a sum is all-reduced even where each device needs only a part of it.
+    """
+    if source == target and not partial:
+        return []
+    now, goal = ([_real(axes, sizes) for axes in layout] for layout in (source, target))
+    partial = _real(partial, sizes)
+    moves = []
+
+    def record(kind: str, axes: Axes) -> None:
+        moves.append(move(kind, axes, array, tuple(now), sizes))
+
+    if partial and scatters:
+        _keep_parts(now, goal)
+        if scattered := tuple(axis for axis in axes_in(now) if axis in partial):
+            record("reduce-scatter", scattered)
+            partial = tuple(axis for axis in partial if axis not in scattered)
+    if partial:
+        record("all-reduce", partial)
+    _keep_parts(now, goal)
+    while now != goal:
+        stray = [d for d, axes in enumerate(now) if axes != goal[d][: len(axes)]]
+        if all(ways(a, sizes) == ways(b, sizes) for a, b in zip(now, goal, strict=True)):
+            involved = {axis for d in stray for axis in now[d] + goal[d]}
+            now = list(goal)
+            record("collective-permute", tuple(involved))
+        elif exchanged := _exchange(now, goal, stray):
+            record("all-to-all", exchanged)
+        else:
+            record("all-gather", _release(now, goal, stray))
+        _keep_parts(now, goal)
+    return moves
+
+
+def _real(axes: Axes, sizes: AxisSizes) -> Axes:
+    return tuple(axis for axis in axes if sizes[axis] > 1)
+
+
+def _keep_parts(now: list[Axes], goal: list[Axes]) -> None:
+    used = set(axes_in(now))
+    for dim, wanted in enumerate(goal):
+        while now[dim] == wanted[: len(now[dim])] != wanted and wanted[len(now[dim])] not in used:
+            now[dim] = wanted[: len(now[dim]) + 1]
+
+
+def _exchange(now: list[Axes], goal: list[Axes], stray: list[int]) -> Axes:
+    """Move the minor axes of one dimension to another that wants them next, if there are any."""
+    for dim in stray:
+        for start in range(len(now[dim])):
+            tail = now[dim][start:]
+            for other, wanted in enumerate(goal):
+                if now[other] + tail == wanted[: len(now[other]) + len(tail)]:
+                    now[dim], now[other] = now[dim][:start], now[other] + tail
+                    return tail
+    return ()
+
+
+def _release(now: list[Axes], goal: list[Axes], stray: list[int]) -> Axes:
+    """Gather minor axes of one dimension, for choice those that the goal has no use for."""
+    wanted = set(axes_in(goal))
+    dim = min(stray, key=lambda d: now[d][-1] in wanted)
+    keep = len(now[dim]) - 1
+    while keep and now[dim][keep - 1] not in wanted:
+        keep -= 1
+    now[dim], released = now[dim][:keep], now[dim][keep:]
+    return released

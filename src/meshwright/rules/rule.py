@@ -1,0 +1,104 @@
+"""How an operation's dimensions correspond, as data that prints like an einsum.
+
+A matrix product is `(i,k),(k,j)->(i,j) summed={k}`. Each letter is a factor, and a dimension is a
+product of factors, major to minor. Splitting a factor over mesh axes splits every dimension that
+has it, and the factor's kind says what that costs.
+"""
+
+import math
+import string
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from meshwright.model.layout import Axes
+
+#: parallel: shards are independent. summed: shards give partial results, which must be combined.
+#: whole: cannot be split. permuted: neighbouring shards exchange `halo` elements.
+Kind = Literal["parallel", "summed", "whole", "permuted"]
+
+#: What the compiler does with an operation. A view is free. Elementwise and copy operations fuse
+#: into their users. A reduction takes in fused operands, and an update does so in place. A
+#: contraction or kernel reads and writes memory.
+Family = Literal["view", "elementwise", "copy", "reduction", "update", "contraction", "kernel"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Factor:
+    """One index of an operation. `axes` are set where only these mesh axes may split it."""
+
+    size: int
+    kind: Kind = "parallel"
+    halo: int = 0
+    axes: Axes | None = None
+
+
+#: A dimension is one factor, several, or none if it is tied to no other and is not split.
+Dim = Factor | Sequence[Factor]
+Tensor = tuple[tuple[Factor, ...], ...]
+
+
+class Sends(NamedTuple):
+    """The collective that an operation inside `shard_map` is."""
+
+    kind: str
+    axes: Axes
+    group_size: int | None = None
+
+
+class Rule:
+    """The factors of each operand and result. `flops` is for the whole, unsplit operation."""
+
+    __slots__ = ("factors", "family", "flops", "operands", "results", "sends")
+
+    def __init__(
+        self,
+        operands: Iterable[Iterable[Dim]],
+        results: Iterable[Iterable[Dim]],
+        family: Family,
+        flops: float = 0,
+        sends: Sends | None = None,
+    ) -> None:
+        self.operands = tuple(map(_tensor, operands))
+        self.results = tuple(map(_tensor, results))
+        self.family, self.flops, self.sends = family, flops, sends
+        tensors = self.results + self.operands
+        self.factors = tuple(dict.fromkeys(f for tensor in tensors for dim in tensor for f in dim))
+
+    def __repr__(self) -> str:
+        letters = string.ascii_lowercase[8:] + string.ascii_lowercase[:8] + string.ascii_uppercase
+        names = dict(zip(self.factors, letters, strict=False))
+
+        def side(tensors: Sequence[Tensor]) -> str:
+            dims = (("".join(map(names.__getitem__, dim)) or "_" for dim in t) for t in tensors)
+            return ",".join(f"({','.join(tensor)})" for tensor in dims)
+
+        text = f"{side(self.operands)}->{side(self.results)}"
+        for kind in ("summed", "whole", "permuted"):
+            if some := [names[factor] for factor in self.factors if factor.kind == kind]:
+                text += f" {kind}={{{','.join(some)}}}"
+        return text
+
+
+def _tensor(dims: Iterable[Dim]) -> Tensor:
+    """A factor of size 1 cannot be split, so it is left out."""
+    listed = ([dim] if isinstance(dim, Factor) else dim for dim in dims)
+    return tuple(tuple(f for f in dim if f.size != 1 or f.axes) for dim in listed)
+
+
+def parallel(shape: Iterable[int]) -> list[Factor]:
+    return [Factor(size) for size in shape]
+
+
+def unsplit(shape: Iterable[int]) -> list[Factor]:
+    return [Factor(size, "whole") for size in shape]
+
+
+def broadcast(factors: Sequence[Factor], shape: Sequence[int]) -> list[Dim]:
+    """The dimensions of an operand that NumPy's broadcasting stretches to `factors`."""
+    aligned = factors[len(factors) - len(shape) :]
+    return [factor if size != 1 else () for factor, size in zip(aligned, shape, strict=True)]
+
+
+def points(factors: Iterable[Factor]) -> int:
+    return math.prod(factor.size for factor in factors)
