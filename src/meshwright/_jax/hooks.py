@@ -48,7 +48,9 @@ class Handler(Protocol):
 
 class _ThisThread(threading.local):
     handler: Handler | None = None
+    #: What one of JAX's functions has worked out, for the hook on the next that it calls.
     manual_axes: frozenset[str] = frozenset()
+    jitted: tuple[Any, Any] | None = None
 
 
 _here = _ThisThread()
@@ -81,7 +83,7 @@ def intercepting(handler: Handler) -> Iterator[None]:
         with fresh_caches():
             yield
     finally:
-        _here.handler = outer
+        _here.handler, _here.jitted = outer, None
         with _lock:
             _threads_intercepting -= 1
             while _swapped and not _threads_intercepting:
@@ -95,7 +97,7 @@ def _template(*args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _detour(function: FunctionType, hook: Callable[..., Any]) -> CodeType:
-    """Code that calls `hook(original, ...)` in an intercepting thread, and the original in others."""
+    """Code that calls `hook(original, ...)` in an intercepting thread, else the original."""
     original = FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__
     )
@@ -121,7 +123,8 @@ def _hooks() -> dict[FunctionType, Callable[..., Any]]:
     hooks: dict[Any, Callable[..., Any]] = dict.fromkeys(filter(_is_plain, public + private), _call)
     special = {
         core.Primitive.bind: _bind,
-        pjit._infer_params: _jit,
+        pjit._infer_params: _jit_trace,
+        pjit._run_python_pjit: _jit_bind,
         pjit.with_sharding_constraint: _method("constraint"),
         sharding_impls.canonicalize_sharding: _spec,
         loops.map: _method("map"),
@@ -206,8 +209,8 @@ def failed_primitive(error: Exception) -> str | None:
     return vars(error).get("_primitive")
 
 
-def _jit(run: Any, fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
-    assert _here.handler is not None
+def _jit_trace(run: Any, fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
+    """The first half of a call of a jitted function, which finds its jaxpr."""
     if _is_the_users(fun) or core.trace_state_clean():
         retyped = {
             field: tuple(map(_retyped_sharding, getattr(info, field)))
@@ -215,20 +218,37 @@ def _jit(run: Any, fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
         }
         same = all(leaves == getattr(info, field) for field, leaves in retyped.items())
         return run(fun, info if same else info._replace(**retyped), args, kwargs)
+    traced, repaired = _guarded_half(run, (fun, info, args, kwargs), fun, info, args, kwargs)
+    _here.jitted = None if repaired else (traced[0], info)
+    return traced
+
+
+def _jit_bind(run: Any, params: Any, operands: Any, fun: Any, args: Any, kwargs: Any) -> Any:
+    """The second half, which may fail under `grad` or `vmap` though the first did not."""
+    if _here.jitted is None or _here.jitted[0] is not params:
+        return run(params, operands, fun, args, kwargs)
+    arguments = params, operands, fun, args, kwargs
+    result, repaired = _guarded_half(run, arguments, fun, _here.jitted[1], args, kwargs)
+    return run(*result, fun, (), {}) if repaired else result
+
+
+def _guarded_half(
+    run: Any, arguments: Any, fun: Any, info: Any, args: Any, kwargs: Any
+) -> tuple[Any, bool]:
+    """What `run` returns; or else, and then with True, a traced function that returns the repair."""
+    repaired = False
 
     def whole_call(*args: Any, **kwargs: Any) -> Any:
-        return pjit._run_python_pjit(*run(fun, info, args, kwargs), fun, args, kwargs)[0]
-
-    repaired = False
+        traced = pjit._infer_params(fun, info, args, kwargs)
+        return pjit._run_python_pjit(*traced, fun, args, kwargs)[0]
 
     def describe() -> Call:
         nonlocal repaired
         repaired = True
         return Call.of_function(fun, whole_call, args, kwargs)
 
-    result = _guarded(run, (fun, info, args, kwargs), {}, describe)
-    # JAX expects a function to call, so the repair's results become those of one.
-    return infer_params(lambda: result, ()) if repaired else result
+    result = _guarded(run, arguments, {}, describe)
+    return (infer_params(lambda: result, ()), True) if repaired else (result, False)
 
 
 def _retyped_sharding(sharding: Any) -> Any:

@@ -19,7 +19,7 @@ from meshwright.checker.faults import Fault, findings_of, gist
 from meshwright.checker.options import sharding_on
 from meshwright.checker.partition import partition
 from meshwright.checker.repair import as_explicit as explicit_twin
-from meshwright.checker.results import CheckResult
+from meshwright.checker.results import CheckResult, LineTypes
 from meshwright.checker.structures import Tracing
 from meshwright.checker.warnings import silent_gathers, unknown_primitives
 from meshwright.graph.flatten import flatten
@@ -45,75 +45,65 @@ def check(fn: Callable[..., Any], *, as_explicit: bool = False) -> Callable[...,
     """
 
     def checked(*args: Any, **kwargs: Any) -> CheckResult:
-        run = _Check(as_explicit)
-        # Each pass enters the function anew, since a framework's wrapper may keep state.
-        return stages.with_program(fn, args, kwargs, run.plainly) or stages.with_program(
-            fn, args, kwargs, run.mending
-        )
+        return stages.with_program(fn, args, kwargs, lambda call: check_program(call, as_explicit))
 
     return checked
 
 
-class _Check:
-    def __init__(self, as_explicit: bool) -> None:
-        self.as_explicit = as_explicit
-        self.declared: Any = None
-        self.error: Exception | None = None
+def check_program(program: stages.Program, as_explicit: bool = False) -> CheckResult:
+    defined_at, misfits = stages.definition(program.fn), list(_misfits(program))
+    declared = rejection = None
+    try:
+        signature = jaxprs.signature(program)
+    except Exception as error:
+        rejection = error
+    else:
+        if not as_explicit and not misfits:
+            return _result(program.name, signature, [], [])
+        declared = signature.declared
 
-    def plainly(self, program: stages.Program) -> CheckResult | None:
-        """The result, if the program needs no mending."""
-        if any(_misfits(program)):
-            return None
-        try:
+    program, meshes = _prepared(program, declared, as_explicit)
+    current = get_abstract_mesh()
+    home = current if not current.empty else meshes[0] if meshes else None
+    if as_explicit and home is None:
+        raise MeshwrightError(
+            "there is no mesh whose axes could be made Explicit",
+            "give the arguments shardings, or check under mw.use_mesh(mesh)",
+            defined_at,
+        )
+    handler = Tracing(sys._getframe(), defined_at, home, as_explicit)
+    handler.faults += misfits
+    context = use_mesh(handler.home) if as_explicit else contextlib.nullcontext()
+    try:
+        with context, hooks.intercepting(handler):
             signature = jaxprs.signature(program)
-        except Exception as error:
-            self.error = error
-            return None
-        self.declared = signature.declared
-        return None if self.as_explicit else _result(program.name, signature, [], [])
+    except Exception as error:
+        return _cut_short(program.name, handler.faults, error, defined_at)
+    if rejection is not None and not handler.faults and not as_explicit:
+        return _cut_short(program.name, [], rejection, defined_at)
+    notes = _bare_spec_note(handler.faults) if current.empty else []
+    return _result(program.name, signature, handler.faults, notes)
 
-    def mending(self, program: stages.Program) -> CheckResult:
-        defined_at = stages.definition(program.fn)
-        misfits = list(_misfits(program))
-        meshes = []
 
-        def prepared(leaf: Any, sharding: Any) -> Any:
-            if not isinstance(sharding, NamedSharding) or not hasattr(leaf, "shape"):
-                return leaf
-            meshes.append(explicit_twin(sharding.mesh) if self.as_explicit else sharding.mesh)
-            layout = layout_of(sharding.spec, len(leaf.shape))
-            kept = fitted(layout, leaf.shape, sharding.mesh.shape)
-            if kept == layout and not self.as_explicit:
-                return leaf
-            new = (
-                sharding.update(mesh=meshes[-1])
-                if kept == layout
-                else sharding_on(meshes[-1], kept)
-            )
-            weak = getattr(leaf, "weak_type", False)
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=new, weak_type=weak)
+def _prepared(
+    program: stages.Program, declared: Any, as_explicit: bool
+) -> tuple[stages.Program, list[Any]]:
+    """The program with arguments that can be traced, and the meshes that they are on."""
+    meshes = []
 
-        program = with_arguments(program, self.declared, prepared)
-        current = get_abstract_mesh()
-        home = current if not current.empty else meshes[0] if meshes else None
-        if self.as_explicit and home is None:
-            raise MeshwrightError(
-                "there is no mesh whose axes could be made Explicit",
-                "give the arguments shardings, or check under mw.use_mesh(mesh)",
-                defined_at,
-            )
-        handler = Tracing(sys._getframe(), defined_at, home, self.as_explicit)
-        handler.faults += misfits
-        context = use_mesh(handler.home) if self.as_explicit else contextlib.nullcontext()
-        try:
-            with context, hooks.intercepting(handler):
-                signature = jaxprs.signature(program)
-        except Exception as error:
-            return _cut_short(program.name, handler.faults, error, defined_at)
-        if self.error is not None and not handler.faults and not self.as_explicit:
-            return _cut_short(program.name, [], self.error, defined_at)
-        bare = current.empty and not self.as_explicit
-        return _result(program.name, signature, handler.faults, _bare_spec_note(handler, bare))
+    def replace(leaf: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, NamedSharding) or not hasattr(leaf, "shape"):
+            return leaf
+        meshes.append(explicit_twin(sharding.mesh) if as_explicit else sharding.mesh)
+        layout = layout_of(sharding.spec, len(leaf.shape))
+        kept = fitted(layout, leaf.shape, sharding.mesh.shape)
+        if kept == layout and not as_explicit:
+            return leaf
+        new = sharding.update(mesh=meshes[-1]) if kept == layout else sharding_on(meshes[-1], kept)
+        weak = getattr(leaf, "weak_type", False)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=new, weak_type=weak)
+
+    return with_arguments(program, declared, replace), meshes
 
 
 def _misfits(program: stages.Program) -> Iterator[Fault]:
@@ -127,19 +117,20 @@ def _misfits(program: stages.Program) -> Iterator[Fault]:
             if kept != layout:
                 path = stages.leaf_names(program.fn, program.args, program.kwargs).get(id(leaf))
                 name = f"`{path}`" if path else "an argument"
+                sizes = dict(sharding.mesh.shape)
                 text = format_type(jaxprs.dtype_name(leaf.dtype), leaf.shape, layout)
                 yield Fault(
                     "indivisible-axis",
                     stages.definition(program.fn),
-                    f"{name} is {text}, but the mesh {dict(sharding.mesh.shape)} does not divide it",
+                    f"{name} is {text}, but the mesh {sizes} does not divide it",
                     advice=[f"shard {name} as {format_spec(kept)}, or pad it"],
                     place=id(leaf),
                 )
 
 
-def _bare_spec_note(handler: Tracing, bare: bool) -> list[Finding]:
-    written = (str(part) for f in handler.faults for e in f.edits for part in e.parts)
-    if not bare or not any("P(" in part for part in written):
+def _bare_spec_note(faults: list[Fault]) -> list[Finding]:
+    written = (str(part) for f in faults for e in f.edits for part in e.parts)
+    if not any("P(" in part for part in written):
         return []
     message = "the fixes use bare specs, which JAX accepts only under a current mesh"
     fix = (
@@ -166,7 +157,7 @@ def _cut_short(
         f"the list may be incomplete: {why}, and nothing after it was checked",
         "mend this line and check again",
     )
-    return CheckResult(name, (*findings_of(faults, {}), stop), False, {}, ())
+    return CheckResult(name, (*findings_of(faults, {}), stop), False, (), ())
 
 
 def _result(
@@ -189,7 +180,7 @@ def _has_explicit_splits(graph: Graph) -> bool:
     return any(any(value.type.layout) for op in graph.ops for value in op.operands)
 
 
-def _types_by_line(graph: Graph) -> dict[Source, tuple[str, ...]]:
+def _types_by_line(graph: Graph) -> tuple[LineTypes, ...]:
     """The types of the values that each line makes for other lines, in the forward pass."""
     users, results = graph.users(), set(graph.results)
     made: dict[Source, dict[str, None]] = {}
@@ -202,7 +193,7 @@ def _types_by_line(graph: Graph) -> dict[Source, tuple[str, ...]]:
             readers = (u for u in users.get(value, ()) if u.phase not in ("backward", "recompute"))
             if value in results or any(reader.source != op.source for reader in readers):
                 made.setdefault(op.source, {})[value.type.text] = None
-    return {source: tuple(made.get(source, [last[source]])) for source in sorted(last)}
+    return tuple(LineTypes(line, tuple(made.get(line, [last[line]]))) for line in sorted(last))
 
 
 _HIDDEN = frozenset({"loop_enter", "scan_slice", "manual_enter", "optimization_barrier"})

@@ -1,14 +1,14 @@
 """Fixes as changes to the user's own text, which compose when a line needs several."""
 
 import ast
+import bisect
 import functools
 import itertools
 import linecache
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
@@ -17,9 +17,11 @@ class Span(NamedTuple):
     start: int
     end: int
 
+    def holds(self, other: "Span") -> bool:
+        return self.start <= other.start and other.end <= self.end
 
-@dataclass(frozen=True, slots=True)
-class Edit:
+
+class Edit(NamedTuple):
     """Replace `span` with `parts`: new text, and old text that other edits may change in turn."""
 
     span: Span
@@ -34,9 +36,12 @@ class Text:
         self.data = b"".join(encoded)
         self.starts = [0, *itertools.accumulate(map(len, encoded))]
         self.ending_at: dict[tuple[int | None, int | None], list[ast.expr]] = {}
+        self.functions: list[ast.Lambda | ast.FunctionDef] = []
         for node in ast.walk(ast.parse("".join(lines))):
             if isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare):
                 self.ending_at.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+            elif isinstance(node, ast.Lambda | ast.FunctionDef):
+                self.functions.append(node)
 
     def expression(self, code: CodeType, offset: int) -> ast.expr | None:
         """The call, operator or subscript that the instruction at `offset` evaluates."""
@@ -51,7 +56,28 @@ class Text:
         )
         return next(itertools.chain(exact, chained), None)
 
-    def span(self, node: ast.expr) -> Span:
+    def returned(self, code: CodeType, path: Sequence[Any]) -> ast.expr | None:
+        """What a function with one `return` gives at a pytree path, if that is written out."""
+        places = [
+            Span(self.starts[line - 1] + column, self.starts[end_line - 1] + end)
+            for line, end_line, column, end in code.co_positions()
+            if line and end_line and column is not None and end and end_line < len(self.starts)
+        ]
+        named = (f for f in self.functions if getattr(f, "name", "<lambda>") == code.co_name)
+        around = [f for f in named if places and self.span(f).holds(places[-1])]
+        if not around:
+            return None
+        function = max(around, key=self.span)
+        returns = [n.value for n in ast.walk(function) if isinstance(n, ast.Return)]
+        node, *others = [function.body] if isinstance(function, ast.Lambda) else returns or [None]
+        for key in path:
+            members = getattr(node, "elts", ())
+            if not hasattr(key, "idx") or any(isinstance(m, ast.Starred) for m in members):
+                return None
+            node = members[key.idx] if members else None
+        return None if others else node
+
+    def span(self, node: ast.expr | ast.stmt) -> Span:
         assert node.end_lineno is not None and node.end_col_offset is not None
         start = self.starts[node.lineno - 1] + node.col_offset
         return Span(start, self.starts[node.end_lineno - 1] + node.end_col_offset)
@@ -103,7 +129,7 @@ class Text:
 
     def render(self, span: Span, edits: Sequence[Edit]) -> str:
         """The text of `span` after `edits`. Of two edits to one span, the later goes outside."""
-        inside = [e for e in edits if span.start <= e.span.start and e.span.end <= span.end]
+        inside = [e for e in edits if span.holds(e.span)]
         pieces, at = [], span.start
         for edit in _outermost(inside):
             others = [other for other in inside if other is not edit]
@@ -112,13 +138,28 @@ class Text:
             at = edit.span.end
         return "".join([*pieces, self.read(Span(at, span.end))])
 
-    def instructions(self, edits: Sequence[Edit]) -> str:
+    def instructions(self, edits: Sequence[Edit], line: int) -> str:
         """The edits in words, as in "replace `a @ b` with `jnp.matmul(a, b, ...)`"."""
-        changes = (
-            f"`{one_line(self.read(edit.span))}` with `{one_line(self.render(edit.span, edits))}`"
-            for edit in _outermost(edits)
-        )
+        changes = []
+        for span, _ in _outermost([Edit(self.quotable(edit.span), ()) for edit in edits]):
+            old, new = one_line(self.read(span)), one_line(self.render(span, edits))
+            first, last = (
+                bisect.bisect_right(self.starts, at) for at in (span.start, span.end - 1)
+            )
+            where = "" if first <= line <= last else f" on line {first}"
+            changes.append(f"`{old}` with `{new}`{where}")
         return "replace " + ", and ".join(changes)
+
+    def quotable(self, span: Span) -> Span:
+        """`span`, or the least expression around it whose text occurs only once on its line."""
+        number = bisect.bisect_right(self.starts, span.start)
+        line = self.read(Span(self.starts[number - 1], self.starts[number]))
+        around = (self.span(node) for nodes in self.ending_at.values() for node in nodes)
+        if line.count(self.read(span)) <= 1:
+            return span
+        wider = [s for s in around if s.holds(span) and line.count(self.read(s)) == 1]
+        start = self.starts[number - 1] + len(line) - len(line.lstrip())
+        return max(wider, key=lambda s: s.start - s.end, default=Span(start, span.end))
 
 
 def _outermost(edits: Sequence[Edit]) -> list[Edit]:

@@ -10,7 +10,7 @@ from meshwright._jax import jaxprs, stages
 from meshwright.checker.failures import cannot_trace
 from meshwright.checker.memory import memory_of
 from meshwright.checker.partition import Step, argument_behind, as_collective, partition
-from meshwright.checker.results import Estimate, LineCost
+from meshwright.checker.results import Bound, Estimate, LineCost
 from meshwright.checker.timing import repeats, timings
 from meshwright.checker.warnings import unknown_primitives
 from meshwright.graph.flatten import flatten
@@ -28,9 +28,7 @@ from meshwright.rules.propagation import propagate
 from meshwright.rules.table import Rules
 
 
-def estimate(
-    fn: Callable[..., Any], *, target: str | Target | None = None
-) -> Callable[..., Estimate]:
+def estimate(fn: Callable[..., Any], target: str | Target | None = None) -> Callable[..., Estimate]:
     """A function of `fn`'s arguments that prices one call of it. Nothing is compiled or run.
 
         cost = mw.estimate(step, target="h100:16")(params, batch)
@@ -41,15 +39,19 @@ def estimate(
     """
     asked = None if target is None else _plausible(parse_target(target))
 
-    def priced(program: stages.Program) -> Estimate:
-        try:
-            signature = jaxprs.signature(program)
-        except Exception as error:
-            raise cannot_trace(program.name, error) from error
-        graph = simplified(flatten(signature))
-        return price(graph, asked or _own_target(graph, signature), program.name)
+    def priced(*args: Any, **kwargs: Any) -> Estimate:
+        return stages.with_program(fn, args, kwargs, lambda call: estimate_program(call, asked))
 
-    return lambda *args, **kwargs: stages.with_program(fn, args, kwargs, priced)
+    return priced
+
+
+def estimate_program(program: stages.Program, target: Target | None) -> Estimate:
+    try:
+        signature = jaxprs.signature(program)
+    except Exception as error:
+        raise cannot_trace(program.name, error) from error
+    graph = simplified(flatten(signature))
+    return price(graph, target or _own_target(graph, signature), program.name)
 
 
 def price(graph: Graph, target: Target, name: str) -> Estimate:
@@ -83,20 +85,31 @@ def price(graph: Graph, target: Target, name: str) -> Estimate:
         for source, s in shares.items()
         if any(s.values())
     ]
+    parts: dict[Bound, float] = {
+        "memory": traffic,
+        "arithmetic": arithmetic,
+        "communication": blocking + hideable - hidden,
+    }
+    peak = memory.argument_bytes + memory.output_bytes + memory.temporary_bytes
+    capacity = target.chip.memory_bytes
     result = Estimate(
-        name=name,
+        function=name,
         target=str(target),
-        mesh_shape=graph.sizes,
+        mesh=graph.sizes,
         flops=sum(line.flops for line in lines),
         wire_bytes=sum(line.wire_bytes for line in lines),
+        seconds=sum(parts.values()),
+        bound=max(parts, key=parts.__getitem__),
         arithmetic_seconds=arithmetic,
         memory_seconds=traffic,
-        exposed_seconds=blocking + hideable - hidden,
+        exposed_seconds=parts["communication"],
         hidden_seconds=hidden,
+        peak_bytes=peak,
+        fits=None if capacity is None else peak <= capacity,
+        capacity_bytes=capacity,
         argument_bytes=memory.argument_bytes,
-        result_bytes=memory.result_bytes,
+        output_bytes=memory.output_bytes,
         temporary_bytes=memory.temporary_bytes,
-        capacity_bytes=target.chip.memory_bytes,
         collectives=_collectives(steps),
         lines=tuple(sorted(lines, key=lambda line: -line.seconds)),
         findings=(),
@@ -184,7 +197,7 @@ def _doubts(graph: Graph, target: Target) -> Iterator[Finding]:
 def _overflow(cost: Estimate) -> Iterator[Finding]:
     if cost.capacity_bytes is not None and not cost.fits:
         largest = max(cost.lines, key=lambda line: line.peak_bytes, default=None)
-        by_arguments = cost.argument_bytes + cost.result_bytes > cost.temporary_bytes
+        by_arguments = cost.argument_bytes + cost.output_bytes > cost.temporary_bytes
         yield Finding(
             "may-not-fit",
             "warning",

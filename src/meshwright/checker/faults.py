@@ -71,7 +71,7 @@ def _fix(faults: Sequence[Fault]) -> str:
     words = list(dict.fromkeys(line for fault in faults for line in fault.advice))
     source = faults[0].source
     if edits and source and (text := text_of(source.file)):
-        words.insert(0, text.instructions(edits))
+        words.insert(0, text.instructions(edits, source.line))
     return "; ".join(words)
 
 

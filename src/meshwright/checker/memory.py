@@ -32,7 +32,7 @@ class Memory:
     """Bytes per device. `traffic` is per step, and `at_peak` are the temporaries then alive."""
 
     argument_bytes: int
-    result_bytes: int
+    output_bytes: int
     at_peak: list[Buffer]
     traffic: list[int]
 
@@ -45,12 +45,12 @@ def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layou
     run = _Simulation(graph, steps, layouts)
     traffic = [run.execute(index, step) for index, step in enumerate(steps)]
     spare = [(v.type.dtype, run.size(v)) for v in graph.donated]
-    result_bytes = 0
+    output_bytes = 0
     for value in graph.results:
         if (value.type.dtype, run.size(value)) in spare:
             spare.remove((value.type.dtype, run.size(value)))
         else:
-            result_bytes += run.size(value)
+            output_bytes += run.size(value)
     outputs = {buffer for value in graph.results for buffer in run.held.get(value, ())}
     temporaries = [b for b in run.buffers if b.op is not None and b not in outputs]
     changes = [0] * (len(steps) + 2)
@@ -61,7 +61,7 @@ def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layou
     peak = levels.index(max(levels))
     return Memory(
         sum(map(run.size, graph.arguments + graph.constants)),
-        result_bytes,
+        output_bytes,
         [buffer for buffer in temporaries if buffer.born <= peak <= buffer.dies],
         traffic,
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -157,16 +157,27 @@ class Pricer:
 
 
 def options(
-    call: Call, mesh: AbstractMesh, *, out_sharding: bool, movable: Sequence[bool], replayed: bool
+    call: Call,
+    mesh: AbstractMesh,
+    *,
+    out_sharding: bool,
+    movable: Sequence[bool],
+    replayed: bool,
+    wanted: Mapping[tuple[int, ...], Layout],
 ) -> list[Option]:
     """What could be written. `movable` are the operands that the user can reshard.
 
     No option splits a dimension that no operand splits, so that later lines see what they expect.
+    A result with a shape in `wanted` takes that layout if it can, whatever the cost.
     Raises if the call fails on Auto axes too.
     """
     pricer = Pricer(call, mesh)
     given, found = pricer.given, []
     candidates = list(dict.fromkeys(pricer.candidates(replayed)))
+    asked = tuple(wanted[v.shape] for v in pricer.graph.results if v.shape in wanted)
+    if len(asked) == len(pricer.graph.results):
+        suited = pricer.spread([None] * len(given), asked)
+        candidates.insert(0, (asked, pricer.read(suited, pricer.inputs, given)))
     for results in dict.fromkeys(results for results, _ in candidates[:-1] or candidates):
         option = pricer.option("auto_axes", given, results)
         if out_sharding and len(results) == 1:
@@ -180,4 +191,6 @@ def options(
         if any(changed) and all(can for can, does in zip(movable, changed, strict=True) if does):
             found.append(pricer.option("reshard", operands, None))
     simplest = "out_sharding", "reshard", "auto_axes"
-    return sorted(found, key=lambda option: (round(option.cost), simplest.index(option.remedy)))
+    return sorted(
+        found, key=lambda o: (o.results != asked, round(o.cost), simplest.index(o.remedy))
+    )

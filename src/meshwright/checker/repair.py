@@ -67,6 +67,9 @@ class Repairs:
         self.base, self.defined_at, self.as_explicit = base, defined_at, as_explicit
         self.home = home and self.retyped(home).abstract_mesh
         self.faults: list[Fault] = []
+        #: The layouts that the carries of enclosing loops have, by shape, where fixes must keep them.
+        self.wanted: dict[tuple[int, ...], Layout] = {}
+        self.trying = False
         self.watched: tuple[FrameType, list[Fault]] | None = None
 
     def site(self) -> Site:
@@ -125,8 +128,6 @@ class Repairs:
             kept = fitted(only(asked, mesh.explicit_axes), [0] * len(asked), mesh.shape)
             self.blame_spec(sharding, asked, kept, mesh, error)
             return sharding_on(mesh.abstract_mesh, kept)
-
-    trying = False
 
     def blame_spec(
         self, sharding: Any, asked: Layout, kept: Layout, mesh: Any, error: Exception
@@ -263,6 +264,7 @@ class Repairs:
                 out_sharding=takes and not replayed,
                 movable=[node is not None or (unseen and not replayed) for node in nodes],
                 replayed=replayed,
+                wanted=self.wanted,
             )
         except Exception:
             return None

@@ -1,44 +1,62 @@
 """What `check` and `estimate` return."""
 
-import dataclasses
-import json
-from collections.abc import Mapping
+import os
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
+from meshwright.model import saved
 from meshwright.model.collective import Collective
+from meshwright.model.files import write_atomically
 from meshwright.model.finding import Finding
 from meshwright.model.printable import Printable
 from meshwright.model.source import Source
 
+Bound = Literal["arithmetic", "memory", "communication"]
+
+
+class _Result(Printable):
+    __slots__ = ()
+    _format: ClassVar[saved.Format]
+
+    def to_json(self) -> str:
+        return saved.to_json(self, self._format)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_json()` to a file, whole or not at all."""
+        write_atomically(path, self.to_json())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True, slots=True)
+class LineTypes:
+    """The types of the values that one line makes for later lines, in JAX's notation."""
+
+    source: Source
+    types: tuple[str, ...]
+
 
 @dataclass(frozen=True, slots=True, repr=False)
-class CheckResult(Printable):
-    """The findings, errors first and in the order that the program meets them.
+class CheckResult(_Result):
+    """The findings: errors in the order that the program meets them, then the others by cost.
 
-    `complete` is False where an error stopped the check, so that more may follow it. `types` has
-    the types that each line produces, and `result_types` those of the flat results, both as they
-    would be with every fix applied.
+    `complete` is False where an error stopped the check, so that more may follow it. `lines` and
+    `result_types` (of the flat results) are as they would be with every fix applied.
     """
 
-    _view: ClassVar[str] = "check"
+    _view = "check"
+    _format = saved.Format("meshwright-check", version=1)
 
-    name: str
+    function: str
     findings: tuple[Finding, ...]
     complete: bool
-    types: Mapping[Source, tuple[str, ...]]
+    lines: tuple[LineTypes, ...]
     result_types: tuple[str, ...]
 
     @property
     def errors(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.severity == "error")
-
-    def to_json(self) -> str:
-        types = [{"source": source, "types": found} for source, found in self.types.items()]
-        return _json("meshwright-check", self, types=types)
-
-    def __repr__(self) -> str:
-        return f"CheckResult({self.name}, errors={len(self.errors)}, findings={len(self.findings)})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,63 +71,36 @@ class LineCost:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Estimate(Printable):
+class Estimate(_Result):
     """The estimated price of one call, per device, with loop trips counted.
 
-    `flops` are those of matrix products and convolutions. `seconds` is the sum of three parts:
-    operations bound by arithmetic, operations bound by memory, and the communication that they do
-    not hide. `peak_bytes` is the sum of three too: arguments, results that reuse no donated
-    argument, and temporaries. `lines` are slowest first.
+    `flops` are those of matrix products and convolutions. `seconds` is the sum of three parts, of
+    which `bound` names the largest: operations bound by arithmetic, operations bound by memory,
+    and the communication that they leave exposed. `peak_bytes` is the sum of arguments, outputs
+    that reuse no donated argument, and temporaries. `fits` is None where memory has no limit.
+    `lines` are slowest first.
     """
 
-    _view: ClassVar[str] = "estimate"
+    _view = "estimate"
+    _format = saved.Format("meshwright-estimate", version=1)
 
-    name: str
+    function: str
     target: str
-    mesh_shape: Mapping[str, int]
+    mesh: dict[str, int]
     flops: int
     wire_bytes: int
+    seconds: float
+    bound: Bound
     arithmetic_seconds: float
     memory_seconds: float
     exposed_seconds: float
     hidden_seconds: float
-    argument_bytes: int
-    result_bytes: int
-    temporary_bytes: int
+    peak_bytes: int
+    fits: bool | None
     capacity_bytes: int | None
+    argument_bytes: int
+    output_bytes: int
+    temporary_bytes: int
     collectives: tuple[Collective, ...]
     lines: tuple[LineCost, ...]
     findings: tuple[Finding, ...]
-
-    @property
-    def seconds(self) -> float:
-        return self.arithmetic_seconds + self.memory_seconds + self.exposed_seconds
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.argument_bytes + self.result_bytes + self.temporary_bytes
-
-    @property
-    def fits(self) -> bool | None:
-        """Whether the peak is within the chip's memory, or None if that has no limit."""
-        return None if self.capacity_bytes is None else self.peak_bytes <= self.capacity_bytes
-
-    @property
-    def bound(self) -> Literal["arithmetic", "memory", "communication"]:
-        """The largest part of `seconds`."""
-        if self.exposed_seconds > max(self.arithmetic_seconds, self.memory_seconds):
-            return "communication"
-        return "arithmetic" if self.arithmetic_seconds > self.memory_seconds else "memory"
-
-    def to_json(self) -> str:
-        derived = {key: getattr(self, key) for key in ("seconds", "peak_bytes", "fits", "bound")}
-        return _json("meshwright-estimate", self, **derived)
-
-    def __repr__(self) -> str:
-        return f"Estimate({self.name} on {self.target}, {self.seconds:.3g} s, {self.bound}-bound)"
-
-
-def _json(form: str, result: Any, **replaced: Any) -> str:
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    document = {"format": form, "version": 1, **fields, **replaced}
-    return json.dumps(document, indent=1, default=dataclasses.asdict) + "\n"

@@ -52,6 +52,13 @@ class Site:
             found.append(None if index is None else left.pop(index)[0])
         return found
 
+    def returned_by(self, function: Any, path: Sequence[Any]) -> ast.expr | None:
+        """The expression that a function in this file returns at a pytree path."""
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if self.text and self.source and code and code.co_filename == self.source.file:
+            return self.text.returned(code, path)
+        return None
+
     def array_parts(self) -> list[tuple[ast.expr, list[Any]]]:
         """The parts that hold arrays, with those arrays."""
         held = (
@@ -139,7 +146,12 @@ def _members(node: ast.expr, value: Any) -> Iterator[tuple[ast.expr, Any]]:
         nodes, values = node.elts, list(value)
     elif isinstance(node, ast.Dict) and isinstance(value, dict) and all(node.keys):
         nodes, values = node.values, list(value.values())
-    if nodes and len(nodes) == len(values) and not any(isinstance(n, ast.Starred) for n in nodes):
+    stars = [index for index, part in enumerate(nodes) if isinstance(part, ast.Starred)]
+    if len(stars) == 1:  # it stands for the values that the other members leave
+        at, count = stars[0], len(values) - len(nodes) + 1
+        values[at : at + count] = [values[at : at + count]]
+        nodes = [part.value if isinstance(part, ast.Starred) else part for part in nodes]
+    if nodes and len(nodes) == len(values) and len(stars) <= 1:
         for member in zip(nodes, values, strict=True):
             yield from _members(*member)
     else:

@@ -4,10 +4,11 @@ import ast
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
+from jax.tree_util import SequenceKey, keystr
 
 from meshwright._jax import hooks
 from meshwright._jax.jaxprs import ShapedArray, type_name
@@ -31,6 +32,16 @@ from meshwright.rules.resharding import reshard
 
 #: A carry's type may change another's, so a loop is traced again this many times at most.
 _ROUNDS = 4
+
+#: Runs a loop from an initial carry, passing each new carry through a function.
+Attempt = Callable[[Any, Callable[[Any], Any]], Any]
+
+
+class _Body(NamedTuple):
+    """A loop's function, and where the carry is in what it returns."""
+
+    function: Any
+    carry_path: tuple[Any, ...]
 
 
 class Tracing(Repairs):
@@ -103,7 +114,7 @@ class Tracing(Repairs):
             )
             fault.details.append("if the steps are independent, jax.vmap needs no communication")
             for index in split:
-                x, name = leaves[index], f"`xs{jax.tree_util.keystr(pairs[index][0])}`"
+                x, name = leaves[index], f"`xs{keystr(pairs[index][0])}`"
                 to = sharding_on(jax.typeof(x).sharding.mesh, ((), *layout_in_type(x)[1:]))
                 leaves[index] = self.move(fault, site, nodes[index], name, x, to)
             xs = tree.unflatten(leaves)
@@ -118,15 +129,35 @@ class Tracing(Repairs):
 
             return run(body, start, xs, *args, **kwargs)
 
-        return self.settle(init, attempt)
+        return self.loop(init, attempt, _Body(f, (SequenceKey(0),)))
 
     def while_loop(self, run: Any, /, cond_fun: Any, body_fun: Any, init_val: Any) -> Any:
-        return self.settle(
-            init_val, lambda start, finish: run(cond_fun, lambda c: finish(body_fun(c)), start)
-        )
+        def attempt(start: Any, finish: Callable[[Any], Any]) -> Any:
+            return run(cond_fun, lambda carry: finish(body_fun(carry)), start)
 
-    def settle(self, init: Any, attempt: Callable[[Any, Callable[[Any], Any]], Any]) -> Any:
-        """Find types that a loop's body keeps.
+        return self.loop(init_val, attempt, _Body(body_fun, ()))
+
+    def loop(self, init: Any, attempt: Attempt, body: _Body) -> Any:
+        """Trace a loop. Where fixes in its body change a carry's type, others may keep it."""
+        before, outer = len(self.faults), self.wanted
+        result, changed = self.settle(init, attempt, body)
+        settled = self.faults[before:]
+        if not changed or len(settled) == 1:
+            return result
+        del self.faults[before:]
+        self.wanted = outer | {aval.shape: type_of(aval).layout for aval in changed}
+        try:
+            with contextlib.suppress(TypeError), hooks.fresh_caches():
+                other = attempt(init, lambda carry: carry)
+                if len(self.faults) - before < len(settled):
+                    return other
+        finally:
+            self.wanted = outer
+        self.faults[before:] = settled
+        return result
+
+    def settle(self, init: Any, attempt: Attempt, body: _Body) -> tuple[Any, list[Any]]:
+        """Find types that a loop's body keeps. Also returns the initial types that changed.
 
         The initial value takes on the type that the body returns, which is paid for once. Where
         that never settles, the body's result is cast back on every trip.
@@ -157,8 +188,8 @@ class Tracing(Repairs):
                     if not _same(out, carried[index]):
                         returned[index] = carried[index]
         if original is None:
-            return result
-        site, names = self.site(), [f"carry{jax.tree_util.keystr(path)}" for path, _ in pairs]
+            return result, []
+        site, names = self.site(), [f"carry{keystr(path)}" for path, _ in pairs]
         index, out = original
         message = f"the loop's `{names[index]}` changes type from one trip to the next"
         detail = f"it starts as {type_name(first[index])}, and the body returns {type_name(out)}"
@@ -167,8 +198,9 @@ class Tracing(Repairs):
             name = f"the initial `{names[index]}`"
             self.prescribe_cast(fault, site, node, name, first[index], carried[index])
             name = f"the `{names[index]}` that the body returns"
-            self.prescribe_cast(fault, site, None, name, seen.avals[index], carried[index])
-        return result
+            node = site.returned_by(body.function, body.carry_path + pairs[index][0])
+            self.prescribe_cast(fault, site, node, name, seen.avals[index], carried[index])
+        return result, [old for old, new in zip(first, carried, strict=True) if not _same(old, new)]
 
     def branches(self, run: Any, branches: dict[str, Any]) -> Any:
         if not all(map(callable, branches.values())):
@@ -197,10 +229,11 @@ class Tracing(Repairs):
         )
         message = "the branches return different types"
         fault = self.record(site, "branch-mismatch", message, [", ".join(types)])
-        for name, each in zip(branches, seen, strict=True):
+        for (name, function), each in zip(branches.items(), seen, strict=True):
             for index, target in targets.items():
-                what = f"the `result{each.paths[index]}` of {name}"
-                self.prescribe_cast(fault, site, None, what, each.avals[index], target)
+                what = f"the `result{keystr(each.paths[index])}` of {name}"
+                node = site.returned_by(function, each.paths[index])
+                self.prescribe_cast(fault, site, node, what, each.avals[index], target)
         return result
 
     def prescribe_cast(
@@ -272,12 +305,12 @@ class _Results:
 
     def __init__(self) -> None:
         self.avals: list[Any] = []
-        self.paths: list[str] = []
+        self.paths: list[Any] = []
         self.casts: dict[int, Any] = {}
 
     def pass_on(self, result: Any) -> Any:
         pairs, tree = jax.tree.flatten_with_path(result)
-        self.paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+        self.paths = [path for path, _ in pairs]
         self.avals = [jax.typeof(leaf) for _, leaf in pairs]
         if not self.casts:
             return result

@@ -22,7 +22,7 @@ def view(result: CheckResult) -> Group:
         parts += [finding_view(finding), Text()]
     warnings = sum(finding.severity == "warning" for finding in result.findings)
     errors = plural(len(result.errors), "sharding error") if result.errors else "no sharding errors"
-    summary = f"`{result.name}`: {'' if result.complete else 'at least '}{errors}"
+    summary = f"`{result.function}`: {'' if result.complete else 'at least '}{errors}"
     summary += f", {plural(warnings, 'warning')}" if warnings else ""
     return Group(*parts, Text(summary, "bold red" if result.errors else "bold green"))
 
@@ -32,19 +32,18 @@ def types_view(result: CheckResult) -> Group:
         return Group(Text("Types are known only for a program that can be traced to its end.\n"))
     failing = {error.source for error in result.errors}
     parts: list[RenderableType] = []
-    for file, typed in itertools.groupby(result.types, key=lambda source: source.file):
+    for file, typed in itertools.groupby(result.lines, key=lambda each: each.source.file):
         table = Table.grid(padding=(0, 1))
         table.add_column(justify="right", style="blue", no_wrap=True)
         table.add_column(overflow="fold", max_width=62)
         table.add_column(overflow="fold", min_width=28)
         previous = None
-        for source in typed:
+        for source, types in ((each.source, each.types) for each in typed):
             if previous is not None and source.line - previous <= _WIDEST_GAP:
                 for line in range(previous + 1, source.line):
                     table.add_row(f"{line} |", Text(Source(file, line).text or ""))
             elif previous is not None:
                 table.add_row("...")
-            types = result.types[source]
             shown = "  ".join(types[:_MOST_TYPES]) + ("  ..." if types[_MOST_TYPES:] else "")
             note = (
                 Text(f"{shown} (once fixed)", "red") if source in failing else Text(shown, "cyan")

@@ -16,7 +16,7 @@ _ROWS = 8
 
 
 def view(cost: Estimate) -> Group:
-    mesh = ", ".join(f"{axis}={size}" for axis, size in cost.mesh_shape.items()) or "none"
+    mesh = ", ".join(f"{axis}={size}" for axis, size in cost.mesh.items()) or "none"
     room = f" of {format_bytes(cost.capacity_bytes)}" if cost.capacity_bytes else ""
     totals = {
         "time": f"{_seconds(cost.seconds)}, bound by {cost.bound}: "
@@ -24,11 +24,13 @@ def view(cost: Estimate) -> Group:
         f"{_seconds(cost.exposed_seconds)} communication ({_seconds(cost.hidden_seconds)} more is "
         "hidden)",
         "memory": f"{format_bytes(cost.peak_bytes)}{room}: {format_bytes(cost.argument_bytes)} "
-        f"arguments, {format_bytes(cost.result_bytes)} results, "
+        f"arguments, {format_bytes(cost.output_bytes)} outputs, "
         f"{format_bytes(cost.temporary_bytes)} temporaries",
         "work": f"{_flops(cost.flops)} in matrix products, {format_bytes(cost.wire_bytes)} sent",
     }
-    title = f"Estimate for `{cost.name}` on {cost.target} (mesh {mesh}), per device, not compiled"
+    title = (
+        f"Estimate for `{cost.function}` on {cost.target} (mesh {mesh}), per device, not compiled"
+    )
     parts: list[RenderableType] = [Text(title, "bold")]
     parts += [hanging(Text(f"  {label:8}", "blue"), text) for label, text in totals.items()]
     if cost.lines:

@@ -1,0 +1,77 @@
+"""Set `estimate` beside `explain` for each workload's hand-written layouts.
+
+    python -m benchmarks.estimate_accuracy --chip h100 --reports FOLDER [WORKLOAD[:LAYOUT] ...]
+
+Each cell is the estimate over the compiler's figure. The compiles take minutes, so their reports
+are kept in FOLDER and reused. GPU targets need the `gpu` extra, and TPU ones the `tpu` extra.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import jax
+
+import meshwright as mw
+from benchmarks import workloads
+from meshwright.model.units import format_bytes
+
+DEVICES = {"llama": 64, "moe": 16, "decode": 16, "stencil": 16, "nnx_vit": 16}
+LIMITS = {"FLOPs": 0.05, "wire bytes": 0.25, "peak": 0.25}
+
+
+def layouts(wanted):
+    for choice in wanted or workloads.NAMES:
+        name, _, layout = choice.partition(":")
+        yield from ((name, one) for one in ([layout] if layout else workloads.load(name).LAYOUTS))
+
+
+def compiled(step, args, target, file):
+    if not file.exists():
+        started = time.perf_counter()
+        mw.explain(step, target=target)(*args).save(file)
+        file.with_suffix(".seconds").write_text(f"{time.perf_counter() - started:.1f}")
+    return mw.Report.load(file)
+
+
+def ratio(estimated, true):
+    return estimated / true if true else 1.0 if not estimated else float("inf")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--chip", default="h100")
+    parser.add_argument("--reports", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("wanted", nargs="*", metavar="WORKLOAD[:LAYOUT]")
+    options = parser.parse_args()
+    options.reports.mkdir(parents=True, exist_ok=True)
+    errors = {name: [] for name in LIMITS}
+    print(
+        "| Workload | Layout | Target | FLOPs | Wire bytes | Peak | Compiler's wire bytes, peak |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for name, layout in layouts(options.wanted):
+        target = f"{options.chip}:{DEVICES[name]}"
+        step, args = workloads.by_hand(workloads.load(name), layout, "full", DEVICES[name])
+        file = options.reports / f"{name}-{layout}-{options.chip}-jax{jax.__version__}.json"
+        report = compiled(step, args, target, file)
+        cost = mw.estimate(step, target=target)(*args)
+        sent = sum(each.wire_bytes * each.count for each in report.collectives)
+        ratios = [
+            ratio(cost.flops, report.flops),
+            ratio(cost.wire_bytes, sent),
+            ratio(cost.peak_bytes, report.peak_bytes),
+        ]
+        for measure, value in zip(LIMITS, ratios, strict=True):
+            errors[measure].append(abs(value - 1))
+        cells = " | ".join(f"{value:.2f}" for value in ratios)
+        true = f"{format_bytes(sent)}, {format_bytes(report.peak_bytes)}"
+        print(f"| {name} | {layout} | {cost.target} | {cells} | {true} |", flush=True)
+    for measure, limit in LIMITS.items():
+        median, worst = statistics.median(errors[measure]), max(errors[measure])
+        print(f"{measure}: median error {median:.1%}, worst {worst:.1%} (aim: {limit:.0%})")
+
+
+if __name__ == "__main__":
+    main()

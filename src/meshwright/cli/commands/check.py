@@ -1,0 +1,54 @@
+"""List every sharding type error, with a fix and its price.
+
+The program runs until it calls its step, without allocating its large arrays. The step is traced,
+and never compiled or run. With --target, the program sees that many devices, and a step with no
+errors is also priced.
+
+  meshwright check train.py --types
+  meshwright check train.py --as-explicit --target v5e:8x8 -- --batch 512
+"""
+
+import argparse
+from typing import Any
+
+from meshwright.cli import program
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    program.add_arguments(parser)
+    parser.add_argument(
+        "--types", action="store_true", help="print the source with each line's types beside it"
+    )
+    parser.add_argument(
+        "--as-explicit",
+        action="store_true",
+        help="take Auto axes for Explicit ones, to see what the move would need",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    target = program.target_of(options)
+
+    def analyse(call: Any) -> Any:
+        from meshwright.checker.checking import check_program  # only once the script has JAX
+        from meshwright.checker.estimation import estimate_program
+
+        result = check_program(call, options.as_explicit)
+        priced = target and not result.errors and not options.as_explicit
+        return result, estimate_program(call, target) if priced else None
+
+    result, cost = program.analyse_program(options, analyse)
+    from meshwright.render.check import types_view
+    from meshwright.render.terminal import show
+
+    try:
+        if options.types:
+            show(types_view(result))
+        show(result)
+        if cost is not None:
+            show("")
+            show(cost)
+    finally:
+        if options.json:
+            result.save(options.json)
+    return int(bool(result.errors))
