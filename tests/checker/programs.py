@@ -121,7 +121,7 @@ FAMILIES = {
     "manual": [
         "8,16: jax.shard_map(jnp.sin, in_specs=P('x', 'y'), out_specs=P('x', 'y'))(a)",
         "8,16: jax.shard_map(lambda u: lax.psum(u, 'y'), in_specs=P('y'), out_specs=P())(a)",
-        "8,16: jax.shard_map(lambda u: u * 2, out_specs=P('x'), in_specs=P('x'), axis_names={'x'})(a)",
+        "8,16: jax.shard_map(jnp.cos, out_specs=P('x'), in_specs=P('x'), axis_names={'x'})(a)",
     ],
 }
 NOT_DIFFERENTIABLE = (
@@ -133,6 +133,7 @@ NOT_DIFFERENTIABLE = (
     "categorical",
     "while",
 )
+
 SEQUELS = ["t", "t", "t * 2", "t.reshape(-1)", "jnp.cumsum(t, t.ndim - 1)", "t[1:]", "t.T"]
 
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto

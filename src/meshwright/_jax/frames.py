@@ -7,33 +7,49 @@ from typing import Any
 from jax._src.lib import xla_client
 from jax.extend.core import JaxprEqn
 
-from meshwright.model.source import Source, owner, user_frames
+from meshwright.model.source import Source, owner
+
+#: An instruction: a code object and an offset in it.
+Position = tuple[CodeType, int]
 
 
-def source_of(traceback: Any, caller: Source | None = None) -> Source | None:
-    """The innermost line of the user's, or else `caller`: the line of the enclosing equation."""
-    if traceback is None:
-        return caller
-    frames = []
-    for code, offset in zip(*traceback.raw_frames(), strict=True):
+def _innermost(traceback: Any) -> Position | None:
+    """The user's innermost frame; or else an installed package's, or a framework's."""
+    others: dict[str, Position] = {}
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
         whose = owner(code.co_filename)
         if whose == "user":
-            return _source(code, code.co_filename, offset)
-        if whose in ("installed", "framework"):
-            frames.append(_source(code, code.co_filename, offset))
-        elif code.co_name.startswith("trace_to_jaxpr"):
+            return code, offset
+        if whose == "engine" and code.co_name.startswith("trace_to_jaxpr"):
             break  # further frames may belong to an earlier caller of a cached function
-    if not frames or (caller and owner(caller.file) == "user"):
+        others.setdefault(whose, (code, offset))
+    return others.get("installed") or others.get("framework")
+
+
+def source_of(traceback: Any, caller: Source | None) -> Source | None:
+    """The line behind an equation. `caller` is that of the equation around it."""
+    found = _innermost(traceback)
+    if found is None or (caller and owner(found[0].co_filename) != "user" == owner(caller.file)):
         return caller
-    return user_frames(frames)[0]
+    return line_at(*found)
 
 
-def replayed_equation(frame: FrameType) -> Any:
-    """The equation that this frame of JAX's is differentiating or batching, if it is."""
+def position_of(traceback: Any) -> Position | None:
+    """The instruction that made an equation, unless it is in JAX or a framework."""
+    found = _innermost(traceback)
+    return found if found and owner(found[0].co_filename) != "framework" else None
+
+
+def line_at(code: CodeType, offset: int) -> Source:
+    return _source(code, code.co_filename, offset)
+
+
+def replayed_position(frame: FrameType) -> Position | None:
+    """If this frame of JAX's is differentiating or batching an equation, where that was made."""
     if owner(frame.f_code.co_filename) != "engine" or "eqn" not in frame.f_code.co_varnames:
         return None
     eqn = frame.f_locals.get("eqn")
-    return eqn if isinstance(eqn, JaxprEqn) else None
+    return position_of(eqn.source_info.traceback) if isinstance(eqn, JaxprEqn) else None
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -17,12 +17,13 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, core, pjit, shard_map, sharding_impls
+from jax._src import api, core, pjit, shard_map, sharding_impls, source_info_util
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.numpy import array_methods, indexing
 from jax._src.ops import scatter
 
 from meshwright._jax.calls import Call, infer_params
+from meshwright._jax.frames import Position, position_of
 from meshwright._jax.stages import definition
 from meshwright.model.source import owner
 
@@ -34,6 +35,8 @@ class Handler(Protocol):
     """Each method stands in for JAX's function `run`, or for the check that JAX is to make."""
 
     def failed(self, call: Call, error: Exception) -> Any: ...
+    def diverts(self) -> bool: ...
+    def divert(self, call: Call) -> Any: ...
     def spec(self, run: Any, /, sharding: Any, *args: Any, **kwargs: Any) -> Any: ...
     def constraint(self, run: Any, /, x: Any, shardings: Any) -> Any: ...
     def map(self, run: Any, /, f: Any, xs: Any, **kwargs: Any) -> Any: ...
@@ -123,6 +126,7 @@ def _hooks() -> dict[FunctionType, Callable[..., Any]]:
     hooks: dict[Any, Callable[..., Any]] = dict.fromkeys(filter(_is_plain, public + private), _call)
     special = {
         core.Primitive.bind: _bind,
+        source_info_util.UserContextManager.__exit__: _leave_equation,
         pjit._infer_params: _jit_trace,
         pjit._run_python_pjit: _jit_bind,
         pjit.with_sharding_constraint: _method("constraint"),
@@ -154,13 +158,15 @@ def _is_the_users(function: Any) -> bool:
     if not callable(function) or isinstance(function, type):
         return False
     where = definition(function)
-    if where is None or where.file == __file__:  # a function of JAX's that has been redirected
+    if where is None or where == definition(_template):  # one of JAX's that has been redirected
         return False
     return owner(where.file) not in ("engine", "framework")
 
 
 def _guarded(run: Any, args: Any, kwargs: Any, describe: Callable[[], Call]) -> Any:
     """Run one call. Only the outermost is repaired, since that is what the user wrote."""
+    if _here.handler and _here.handler.diverts() and not _within_guard(sys._getframe(1)):
+        return _here.handler.divert(describe())
     try:
         return run(*args, **kwargs)
     except Exception as error:
@@ -204,6 +210,17 @@ def _bind(run: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
     return _guarded(bind, args, params, lambda: Call.of_primitive(primitive, bind, args, params))
 
 
+def _leave_equation(run: Any, context: Any, kind: Any, error: Any, traceback: Any) -> None:
+    if error is not None and (made_at := position_of(context.traceback)):
+        vars(error).setdefault("_replayed", made_at)
+    run(context, kind, error, traceback)
+
+
+def failed_replay(error: Exception) -> Position | None:
+    """Where the equation was made that JAX was differentiating when it raised `error`."""
+    return vars(error).get("_replayed")
+
+
 def failed_primitive(error: Exception) -> str | None:
     """The primitive whose type rule raised `error` while intercepting, if one did."""
     return vars(error).get("_primitive")
@@ -235,7 +252,7 @@ def _jit_bind(run: Any, params: Any, operands: Any, fun: Any, args: Any, kwargs:
 def _guarded_half(
     run: Any, arguments: Any, fun: Any, info: Any, args: Any, kwargs: Any
 ) -> tuple[Any, bool]:
-    """What `run` returns; or else, and then with True, a traced function that returns the repair."""
+    """What `run` returns, and False; or a traced function that returns the repair, and True."""
     repaired = False
 
     def whole_call(*args: Any, **kwargs: Any) -> Any:

@@ -16,10 +16,11 @@ from meshwright._jax import hooks, jaxprs, stages
 from meshwright._jax.calls import with_arguments
 from meshwright.checker.failures import cannot_trace, is_about_sharding, last_fault, raised_at
 from meshwright.checker.faults import Fault, findings_of, gist
+from meshwright.checker.ledger import Ledger
 from meshwright.checker.options import sharding_on
 from meshwright.checker.partition import partition
-from meshwright.checker.repair import as_explicit as explicit_twin
 from meshwright.checker.results import CheckResult, LineTypes
+from meshwright.checker.specs import explicit_twin
 from meshwright.checker.structures import Tracing
 from meshwright.checker.warnings import silent_gathers, unknown_primitives
 from meshwright.graph.flatten import flatten
@@ -31,6 +32,8 @@ from meshwright.model.finding import Finding, ranked
 from meshwright.model.layout import fitted, format_spec, format_type, layout_of
 from meshwright.model.source import Source
 from meshwright.rules.table import Rules
+
+_PASSES = 4
 
 
 def check(fn: Callable[..., Any], *, as_explicit: bool = False) -> Callable[..., CheckResult]:
@@ -71,18 +74,27 @@ def check_program(program: stages.Program, as_explicit: bool = False) -> CheckRe
             "give the arguments shardings, or check under mw.use_mesh(mesh)",
             defined_at,
         )
-    handler = Tracing(sys._getframe(), defined_at, home, as_explicit)
-    handler.faults += misfits
-    context = use_mesh(handler.home) if as_explicit else contextlib.nullcontext()
-    try:
-        with context, hooks.intercepting(handler):
-            signature = jaxprs.signature(program)
-    except Exception as error:
-        return _cut_short(program.name, handler.faults, error, defined_at)
-    if rejection is not None and not handler.faults and not as_explicit:
-        return _cut_short(program.name, [], rejection, defined_at)
-    notes = _bare_spec_note(handler.faults) if current.empty else []
-    return _result(program.name, signature, handler.faults, notes)
+    ledger = Ledger(sys._getframe(), defined_at)
+    handler = Tracing(ledger, home and home.abstract_mesh, as_explicit)
+    # A fault in a derivative is mended where the line first runs, which takes another pass.
+    for _ in range(_PASSES):
+        handler.diverted |= handler.to_divert
+        ledger.faults, stop = list(misfits), None
+        context = use_mesh(explicit_twin(handler.home)) if as_explicit else contextlib.nullcontext()
+        try:
+            with context, hooks.intercepting(handler):
+                signature = jaxprs.signature(program)
+        except Exception as error:
+            stop = error
+            handler.stopped(error)
+        if handler.to_divert.keys() <= handler.diverted.keys():
+            break
+    if not ledger.faults and not as_explicit:
+        stop = rejection
+    if stop is not None:
+        return _cut_short(program.name, ledger.faults, stop, defined_at)
+    notes = _bare_spec_note(ledger.faults) if current.empty else []
+    return _result(program.name, signature, ledger.faults, notes)
 
 
 def _prepared(
@@ -101,7 +113,8 @@ def _prepared(
             return leaf
         new = sharding.update(mesh=meshes[-1]) if kept == layout else sharding_on(meshes[-1], kept)
         weak = getattr(leaf, "weak_type", False)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=new, weak_type=weak)
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=new, weak_type=weak)
 
     return with_arguments(program, declared, replace), meshes
 

@@ -10,6 +10,9 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+#: What can call JAX: an expression, or `x += y`.
+Node = ast.expr | ast.AugAssign
+
 
 class Span(NamedTuple):
     """Offsets into a file's bytes, which is how Python counts columns."""
@@ -35,15 +38,15 @@ class Text:
         encoded = [line.encode() for line in lines]
         self.data = b"".join(encoded)
         self.starts = [0, *itertools.accumulate(map(len, encoded))]
-        self.ending_at: dict[tuple[int | None, int | None], list[ast.expr]] = {}
+        self.ending_at: dict[tuple[int | None, int | None], list[Node]] = {}
         self.functions: list[ast.Lambda | ast.FunctionDef] = []
         for node in ast.walk(ast.parse("".join(lines))):
-            if isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare):
+            if isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare | ast.AugAssign):
                 self.ending_at.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
             elif isinstance(node, ast.Lambda | ast.FunctionDef):
                 self.functions.append(node)
 
-    def expression(self, code: CodeType, offset: int) -> ast.expr | None:
+    def expression(self, code: CodeType, offset: int) -> Node | None:
         """The call, operator or subscript that the instruction at `offset` evaluates."""
         line, end_line, column, end = next(itertools.islice(code.co_positions(), offset // 2, None))
         nodes = self.ending_at.get((end_line, end), [])
@@ -95,7 +98,7 @@ class Text:
             parts += [", ", argument if isinstance(argument, str) else self.span(argument)]
         return Edit(self.span(node), (f"{function}(", *parts[1:], ")"))
 
-    def with_out_sharding(self, node: ast.expr, spec: str) -> Edit | None:
+    def with_out_sharding(self, node: Node, spec: str) -> Edit | None:
         """`node` in the spelling that takes `out_sharding`."""
         keyword, span = f"out_sharding={spec}", self.span(node)
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
@@ -164,7 +167,7 @@ class Text:
 
 def _outermost(edits: Sequence[Edit]) -> list[Edit]:
     kept: list[Edit] = []
-    for edit in sorted(edits[::-1], key=lambda edit: (edit.span.start, -edit.span.end)):
+    for edit in sorted(edits, key=lambda e: (e.span.start, -e.span.end, -edits.index(e))):
         if not kept or edit.span.start >= kept[-1].span.end:
             kept.append(edit)
     return kept

@@ -51,6 +51,9 @@ def last_fault(error: Exception, fallback: Source | None) -> Fault:
     )
     if type(error).__name__ == "DuplicateSpecError":
         code, fix = "repeated-axis", "name each mesh axis at most once in a spec"
+    elif "Custom VJP" in str(error):
+        code = "derivative-mismatch"
+        fix = "in the bwd rule, give each gradient its argument's type with jax.reshard or lax.psum"
     elif re.search("divisible|evenly divide", str(error)):
         code, fix = "indivisible-axis", "pad the dimension, or take that axis out of the spec"
     return Fault(code, source, gist(error), advice=[fix], moves=None)

@@ -13,6 +13,7 @@ from meshwright.graph.nodes import Graph, Op, Region, Value
 from meshwright.model.layout import Layout
 
 _FUSIBLE = ("view", "elementwise", "copy")
+_COSTLY = frozenset({"exp", "log", "log1p", "tanh", "logistic", "erf", "pow", "random_bits"})
 _BOUNDARIES = frozenset({"optimization_barrier", "loop_test"})
 
 
@@ -78,6 +79,7 @@ class _Simulation:
         #: The buffers that a value is in, or would be computed from if it is fused.
         self.held: dict[Value, dict[Buffer, int]] = {}
         self.stored: set[Value] = set()
+        self.costly: set[Value] = set()
         self.copies: dict[tuple[Value, Layout], Buffer] = {}
         self.spans: dict[Region, tuple[int, int]] = {}
         self.readers: dict[Value, list[tuple[Step, int]]] = {}
@@ -114,6 +116,9 @@ class _Simulation:
             elif family == "copy":  # a slice reads only what it keeps
                 most = sum(map(self.size, op.results))
                 sources = {buffer: min(size, most) for buffer, size in sources.items()}
+            fused = (value for value in op.operands if value not in self.stored)
+            if op.name in _COSTLY or not self.costly.isdisjoint(fused):
+                self.costly.update(op.results)
             if not any(self.needs_memory(value, op, sources) for value in op.results):
                 self.held.update(dict.fromkeys(op.results, sources))
                 return 0
@@ -162,9 +167,10 @@ class _Simulation:
                 or (step.op.region is not op.region and sources)
             ):
                 return True
-        # Fusing into several users repeats the reads, which pays only if they are small.
+        # Fusing into several users repeats the work and the reads, so both must be small.
         users = {step.op for step, _ in readers}
-        return len(users) > 1 and sum(sources.values()) > 1.25 * self.size(value)
+        dear = value in self.costly or sum(sources.values()) > 1.25 * self.size(value)
+        return len(users) > 1 and dear
 
     def write(
         self, index: int, step: Step, position: int, value: Value, inputs: list[dict[Buffer, int]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,9 +22,6 @@ from meshwright.rules.table import Rules, is_known
 
 Remedy = Literal["out_sharding", "reshard", "auto_axes"]
 Layouts = tuple[Layout, ...]
-
-#: Roughly how many bytes a chip writes to its memory while its links carry one.
-_MEMORY_BYTES_PER_WIRE_BYTE = 20
 
 
 def layout_in_type(x: Any) -> Layout:
@@ -47,7 +44,8 @@ class Option:
     operands: Layouts
     results: Layouts
     moves: tuple[Move, ...] | None
-    cost: float
+    cost: int
+    result_bytes: int
 
     def runner(self, call: Call, mesh: AbstractMesh) -> Callable[..., Any]:
         """The mended call, as a function of the operands."""
@@ -77,7 +75,7 @@ def _on_auto_axes(call: Call, mesh: AbstractMesh, *operands: Any) -> Any:
 
 
 class Pricer:
-    """A call as the compiler would see it on Auto axes. Tracing fails if sharding is not its fault."""
+    """A call as the compiler would see it on Auto axes. Raises if it fails on those too."""
 
     def __init__(self, call: Call, mesh: AbstractMesh) -> None:
         self.mesh, self.rules = mesh, Rules()
@@ -129,8 +127,7 @@ class Pricer:
         flops = sum(step.run.placement.flops for step in steps)
         cost = effort(sum(move.wire_bytes for move in moves), flops)
         known = all(map(is_known, self.graph.ops))
-        cost += written / _MEMORY_BYTES_PER_WIRE_BYTE
-        return Option(remedy, operands, results, moves if known else None, cost)
+        return Option(remedy, operands, results, moves if known else None, round(cost), written)
 
     def leaders(self, replayed: bool) -> list[int]:
         """The operands whose layout the result may follow."""
@@ -143,7 +140,7 @@ class Pricer:
         return indices if indices and "gather" in names else split
 
     def candidates(self, replayed: bool) -> Iterator[tuple[Layouts, Layouts]]:
-        """Pairs of results' layouts and operands' layouts that suit them."""
+        """Layouts for the results, each with some that suit the operands. The last are whole."""
         nothing = [None] * len(self.given)
         for leader in self.leaders(replayed):
             alone = [at if index == leader else None for index, at in enumerate(self.given)]
@@ -157,32 +154,27 @@ class Pricer:
 
 
 def options(
-    call: Call,
-    mesh: AbstractMesh,
-    *,
+    pricer: Pricer,
     out_sharding: bool,
     movable: Sequence[bool],
     replayed: bool,
-    wanted: Mapping[tuple[int, ...], Layout],
+    wanted: Sequence[Layout | None],
 ) -> list[Option]:
     """What could be written. `movable` are the operands that the user can reshard.
 
     No option splits a dimension that no operand splits, so that later lines see what they expect.
-    A result with a shape in `wanted` takes that layout if it can, whatever the cost.
-    Raises if the call fails on Auto axes too.
+    If all results are `wanted` in certain layouts, the options that give those come first.
     """
-    pricer = Pricer(call, mesh)
     given, found = pricer.given, []
-    candidates = list(dict.fromkeys(pricer.candidates(replayed)))
-    asked = tuple(wanted[v.shape] for v in pricer.graph.results if v.shape in wanted)
-    if len(asked) == len(pricer.graph.results):
+    candidates = list(pricer.candidates(replayed))
+    asked = tuple(layout for layout in wanted if layout is not None)
+    if len(asked) == len(wanted):
         suited = pricer.spread([None] * len(given), asked)
         candidates.insert(0, (asked, pricer.read(suited, pricer.inputs, given)))
     for results in dict.fromkeys(results for results, _ in candidates[:-1] or candidates):
-        option = pricer.option("auto_axes", given, results)
+        found.append(pricer.option("auto_axes", given, results))
         if out_sharding and len(results) == 1:
-            found.append(Option("out_sharding", given, results, option.moves, option.cost))
-        found.append(option)
+            found.append(dataclasses.replace(found[-1], remedy="out_sharding"))
     changes = [operands for _, operands in candidates]
     for operands in list(changes) if len(given) <= 4 else ():
         changes += [(*given[:i], at, *given[i + 1 :]) for i, at in enumerate(operands)]
@@ -192,5 +184,5 @@ def options(
             found.append(pricer.option("reshard", operands, None))
     simplest = "out_sharding", "reshard", "auto_axes"
     return sorted(
-        found, key=lambda o: (o.results != asked, round(o.cost), simplest.index(o.remedy))
+        found, key=lambda o: (o.results != asked, o.cost, simplest.index(o.remedy), o.result_bytes)
     )

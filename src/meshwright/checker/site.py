@@ -10,10 +10,11 @@ from types import FrameType
 from typing import Any
 
 import jax
+from jax.extend.core import valid_jaxtype
 
 from meshwright._jax.calls import is_array
-from meshwright._jax.frames import replayed_equation, source_of
-from meshwright.checker.edits import Text, one_line, text_of
+from meshwright._jax.frames import Position, line_at, replayed_position
+from meshwright.checker.edits import Node, Text, one_line, text_of
 from meshwright.model.source import Source, owner
 
 #: JAX's files whose functions only pass a call on: operators, methods and `jit` itself.
@@ -27,18 +28,20 @@ class Site:
     """Where a failure is to be mended.
 
     `between` are the frames of libraries that do more than pass the user's call on, outermost
-    first. `parts` pairs the arguments in `node` with their values. `replayed` is set where JAX is
-    differentiating or batching an equation that it traced earlier, when only the line is known.
+    first. `parts` pairs the arguments in `node` with their values, and `arrays` are all that
+    `auto_axes` would have to be passed, or none if it cannot be. Where JAX is differentiating or
+    batching an equation that it traced earlier, `replayed` is the position that made it.
     """
 
     source: Source | None
     text: Text | None = None
-    node: ast.expr | None = None
+    node: Node | None = None
     parts: list[tuple[ast.expr, Any]] = field(default_factory=list)
     between: list[FrameType] = field(default_factory=list)
-    replayed: Any = None
+    replayed: Position | None = None
+    arrays: list[ast.expr] = field(default_factory=list)
 
-    def code(self, node: ast.expr | None) -> str | None:
+    def code(self, node: Node | None) -> str | None:
         """The text of a part, in backticks, if it is known and short enough to quote."""
         code = self.text and node and one_line(self.text.read(self.text.span(node)))
         return f"`{code}`" if code and len(code) <= 48 else None
@@ -59,13 +62,6 @@ class Site:
             return self.text.returned(code, path)
         return None
 
-    def array_parts(self) -> list[tuple[ast.expr, list[Any]]]:
-        """The parts that hold arrays, with those arrays."""
-        held = (
-            (node, list(filter(is_array, jax.tree.leaves(value)))) for node, value in self.parts
-        )
-        return [(node, arrays) for node, arrays in held if arrays]
-
     @property
     def library_takes_out_sharding(self) -> bool:
         """Whether the user called one function of a library, and it has that argument."""
@@ -73,32 +69,63 @@ class Site:
         return len(own) == 1 and "out_sharding" in inspect.getargs(own[0]).args
 
 
-def find_site(base: FrameType, fallback: Source | None) -> Site:
-    """The site on the current stack, which is searched as far as `base`."""
+def _stack(base: FrameType) -> tuple[list[FrameType], FrameType | None]:
+    """The frames inside the user's innermost, and that one, searched as far as `base`."""
     frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame is not base:
+        if owner(frame.f_code.co_filename) == "user":
+            return frames, frame
         frames.append(frame)
         frame = frame.f_back
-    owners = [owner(frame.f_code.co_filename) for frame in frames]
-    whose = "user" if "user" in owners else "installed"
-    depth = owners.index(whose) if whose in owners else len(frames)
-    replayed = None
-    for frame in frames[:depth]:
-        if eqn := replayed_equation(frame):
-            replayed, source = eqn, source_of(eqn.source_info.traceback)
-            if source is not None and owner(source.file) == whose:
-                return Site(source, replayed=eqn)
-    if depth == len(frames):
-        return Site(fallback, replayed=replayed)
-    user, callee = frames[depth], frames[depth - 1]
-    site = Site(Source(user.f_code.co_filename, user.f_lineno), replayed=replayed)
-    site.between = [frame for frame in reversed(frames[:depth]) if _does_work(frame)]
+    for depth, frame in enumerate(frames):
+        if owner(frame.f_code.co_filename) == "installed":
+            return frames[:depth], frame
+    return frames, None
+
+
+def position(base: FrameType) -> Position | None:
+    """The instruction that the user's code is at."""
+    user = _stack(base)[1]
+    return user and (user.f_code, user.f_lasti)
+
+
+def find_site(base: FrameType, fallback: Source | None) -> Site:
+    inner, user = _stack(base)
+    if replayed := next(filter(None, map(replayed_position, inner)), None):
+        return Site(line_at(*replayed), replayed=replayed)
+    if user is None:
+        return Site(fallback)
+    site = Site(Source(user.f_code.co_filename, user.f_lineno))
+    site.between = [frame for frame in reversed(inner) if _does_work(frame)]
     site.text = text_of(user.f_code.co_filename)
     site.node = site.text and site.text.expression(user.f_code, user.f_lasti)
     if site.node is not None:
-        site.parts = [pair for part in _parts(site.node, callee) for pair in _members(*part)]
+        site.parts = [pair for part in _parts(site.node, inner[-1]) for pair in _members(*part)]
+        site.arrays = _arrays(site.node, site.parts, user, site.between)
     return site
+
+
+def _arrays(
+    node: Node, parts: list[tuple[ast.expr, Any]], user: FrameType, between: list[FrameType]
+) -> list[ast.expr]:
+    """The parts that hold arrays, and the variables elsewhere in `node` that do."""
+
+    def holds_arrays(value: Any) -> bool:
+        return any(map(is_array, jax.tree.leaves(value)))
+
+    held = {part: value for part, value in parts if holds_arrays(value)}
+    within = {inner for part in held for inner in ast.walk(part)}
+    for name in ast.walk(node):
+        if isinstance(name, ast.Name) and name not in within:
+            value = user.f_locals.get(name.id, user.f_globals.get(name.id))
+            held |= {name: value} if holds_arrays(value) else {}
+    castable = all(map(valid_jaxtype, jax.tree.leaves(list(held.values()))))
+    # A Linen module is no pytree: it fetches its parameters from a scope.
+    modules = (
+        f.f_locals.get("self") for f in between if owner(f.f_code.co_filename) == "framework"
+    )
+    return list(held) if castable and not any(hasattr(m, "scope") for m in modules) else []
 
 
 def _does_work(frame: FrameType) -> bool:
@@ -107,7 +134,7 @@ def _does_work(frame: FrameType) -> bool:
     return not forwards and owner(file) != "meshwright"
 
 
-def _parts(node: ast.expr, callee: FrameType) -> Iterator[tuple[ast.expr, Any]]:
+def _parts(node: Node, callee: FrameType) -> Iterator[tuple[ast.expr, Any]]:
     """Pair the arguments in the text with those that the callee received."""
     names, rest, others, local = inspect.getargvalues(callee)
     positional = names[: callee.f_code.co_argcount]
@@ -115,6 +142,8 @@ def _parts(node: ast.expr, callee: FrameType) -> Iterator[tuple[ast.expr, Any]]:
     keywords = {name: local.get(name) for name in names} | local.get(others or "", {})
     if isinstance(node, ast.Subscript):
         yield from zip([node.value, node.slice], values, strict=False)
+    elif isinstance(node, ast.AugAssign):
+        yield from zip([node.value], values[1:], strict=False)
     elif isinstance(node, ast.BinOp | ast.Compare):
         right = node.right if isinstance(node, ast.BinOp) else node.comparators[0]
         if len(values) == 2 and all(map(is_array, values)):  # else it may have been reflected

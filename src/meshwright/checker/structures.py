@@ -14,8 +14,9 @@ from meshwright._jax import hooks
 from meshwright._jax.jaxprs import ShapedArray, type_name
 from meshwright.checker.edits import Edit, Span
 from meshwright.checker.faults import Fault
+from meshwright.checker.ledger import charge, resharded, rewrite, type_text
 from meshwright.checker.options import layout_in_type, sharding_on
-from meshwright.checker.repair import Repairs, type_text
+from meshwright.checker.repair import CallRepairs
 from meshwright.checker.site import Site
 from meshwright.graph.flatten import type_of
 from meshwright.model.layout import (
@@ -44,7 +45,7 @@ class _Body(NamedTuple):
     carry_path: tuple[Any, ...]
 
 
-class Tracing(Repairs):
+class Tracing(CallRepairs):
     """The whole handler for one trace. Each method stands in for JAX's function `run`."""
 
     def constraint(self, run: Any, /, x: Any, shardings: Any) -> Any:
@@ -53,9 +54,13 @@ class Tracing(Repairs):
         except (ValueError, AssertionError) as error:
             if "Explicit" not in str(error) and "Auto axes" not in str(error):
                 raise
-        site, (leaves, tree) = self.site(), jax.tree.flatten(x)
+        site, (leaves, tree) = self.ledger.site(), jax.tree.flatten(x)
         message = "with_sharding_constraint cannot move an array along Explicit axes"
-        fault, plain, moved = self.record(site, "constraint-on-explicit", message, []), True, []
+        fault, plain, moved = (
+            self.ledger.record(site, "constraint-on-explicit", message, []),
+            True,
+            [],
+        )
         for leaf, asked in zip(
             leaves, jax.tree.leaves(jax.tree.broadcast(shardings, x)), strict=True
         ):
@@ -70,7 +75,7 @@ class Tracing(Repairs):
             layout = fitted(only(layout, mesh.explicit_axes), aval.shape, mesh.shape)
             plain &= layout == written and not any(loose)
             fault.details[:] = [f"the operand is {type_text(leaf)}, and the constraint is {spec}"]
-            self.charge(fault, aval, layout, mesh)
+            charge(fault, aval, layout, mesh)
             moved.append(jax.reshard(leaf, sharding_on(mesh, layout)))
         node, text = site.node, site.text
         if plain and text and isinstance(node, ast.Call) and not site.between and not node.keywords:
@@ -84,7 +89,7 @@ class Tracing(Repairs):
         split = [x for x in jax.tree.leaves(xs) if _leading_axes(x)]
         if not split or kwargs.get("batch_size") is not None:
             return run(f, xs, **kwargs)
-        site = self.site()
+        site = self.ledger.site()
         fault = self.loop_over_shards(site, "lax.map", split[0])
         node, text = site.node, site.text
         if text and isinstance(node, ast.Call) and len(node.args) == 2 and not site.between:
@@ -99,7 +104,9 @@ class Tracing(Repairs):
         message = (
             f"{name} steps along a dimension that is split over {format_axes(_leading_axes(x))}"
         )
-        return self.record(site, "loop-over-shards", message, [f"it steps through {type_text(x)}"])
+        return self.ledger.record(
+            site, "loop-over-shards", message, [f"it steps through {type_text(x)}"]
+        )
 
     def scan(
         self, run: Any, /, f: Any, init: Any, xs: Any = None, *args: Any, **kwargs: Any
@@ -107,7 +114,7 @@ class Tracing(Repairs):
         pairs, tree = jax.tree.flatten_with_path(xs)
         leaves = [leaf for _, leaf in pairs]
         if split := [index for index, leaf in enumerate(leaves) if _leading_axes(leaf)]:
-            site = self.site()
+            site = self.ledger.site()
             fault, nodes = (
                 self.loop_over_shards(site, "scan", leaves[split[0]]),
                 site.nodes_of(leaves),
@@ -116,7 +123,7 @@ class Tracing(Repairs):
             for index in split:
                 x, name = leaves[index], f"`xs{keystr(pairs[index][0])}`"
                 to = sharding_on(jax.typeof(x).sharding.mesh, ((), *layout_in_type(x)[1:]))
-                leaves[index] = self.move(fault, site, nodes[index], name, x, to)
+                leaves[index] = resharded(fault, site, nodes[index], name, x, to)
             xs = tree.unflatten(leaves)
         if not callable(f):
             return run(f, init, xs, *args, **kwargs)
@@ -139,21 +146,21 @@ class Tracing(Repairs):
 
     def loop(self, init: Any, attempt: Attempt, body: _Body) -> Any:
         """Trace a loop. Where fixes in its body change a carry's type, others may keep it."""
-        before, outer = len(self.faults), self.wanted
+        before, outer = len(self.ledger.faults), self.wanted
         result, changed = self.settle(init, attempt, body)
-        settled = self.faults[before:]
+        settled = self.ledger.faults[before:]
         if not changed or len(settled) == 1:
             return result
-        del self.faults[before:]
+        del self.ledger.faults[before:]
         self.wanted = outer | {aval.shape: type_of(aval).layout for aval in changed}
         try:
             with contextlib.suppress(TypeError), hooks.fresh_caches():
                 other = attempt(init, lambda carry: carry)
-                if len(self.faults) - before < len(settled):
+                if len(self.ledger.faults) - before < len(settled):
                     return other
         finally:
             self.wanted = outer
-        self.faults[before:] = settled
+        self.ledger.faults[before:] = settled
         return result
 
     def settle(self, init: Any, attempt: Attempt, body: _Body) -> tuple[Any, list[Any]]:
@@ -166,7 +173,7 @@ class Tracing(Repairs):
         given = [leaf for _, leaf in pairs]
         first = [jax.typeof(x) for x in given]
         carried, returned, seen = list(first), {}, _Results()
-        before, original = len(self.faults), None
+        before, original = len(self.ledger.faults), None
         for round_ in range(_ROUNDS + 2):
             seen.casts = returned
             try:
@@ -178,7 +185,7 @@ class Tracing(Repairs):
                 if not wrong or round_ > _ROUNDS:
                     raise
             original = original or (wrong[0], seen.avals[wrong[0]])
-            del self.faults[before:]  # they were met with types that the carry will not have
+            del self.ledger.faults[before:]  # they were met with types that the carry will not have
             for index in wrong:
                 out = seen.avals[index]
                 if round_ >= _ROUNDS - 1:
@@ -189,12 +196,15 @@ class Tracing(Repairs):
                         returned[index] = carried[index]
         if original is None:
             return result, []
-        site, names = self.site(), [f"carry{keystr(path)}" for path, _ in pairs]
+        site, names = self.ledger.site(), [f"carry{keystr(path)}" for path, _ in pairs]
         index, out = original
-        message = f"the loop's `{names[index]}` changes type from one trip to the next"
-        detail = f"it starts as {type_name(first[index])}, and the body returns {type_name(out)}"
-        fault = self.record(site, "carry-mismatch", message, [detail])
-        for index, node in enumerate(site.nodes_of(given)):
+        nodes = site.nodes_of(given)
+        start = f", which starts as {code}," if (code := site.code(nodes[index])) else ""
+        which = f"carry{start}" if start else f"`{names[index]}`"
+        message = f"the loop's {which} changes type from one trip to the next"
+        detail = f"it is {type_name(first[index])} at first, and the body returns {type_name(out)}"
+        fault = self.ledger.record(site, "carry-mismatch", message, [detail])
+        for index, node in enumerate(nodes):
             name = f"the initial `{names[index]}`"
             self.prescribe_cast(fault, site, node, name, first[index], carried[index])
             name = f"the `{names[index]}` that the body returns"
@@ -205,7 +215,7 @@ class Tracing(Repairs):
     def branches(self, run: Any, branches: dict[str, Any]) -> Any:
         if not all(map(callable, branches.values())):
             return run(list(branches.values()))
-        seen, before = [_Results() for _ in branches], len(self.faults)
+        seen, before = [_Results() for _ in branches], len(self.ledger.faults)
 
         def attempt() -> Any:
             return run([each.after(f) for each, f in zip(seen, branches.values(), strict=True)])
@@ -219,16 +229,16 @@ class Tracing(Repairs):
         targets = {index: _common([each.avals[index] for each in seen]) for index in wrong}
         for each in seen:
             each.casts = targets
-        del self.faults[before:]
+        del self.ledger.faults[before:]
         with hooks.fresh_caches():
             result = attempt()
-        site = self.site()
+        site = self.ledger.site()
         types = (
             f"{name} returns {type_name(each.avals[wrong[0]])}"
             for name, each in zip(branches, seen, strict=True)
         )
         message = "the branches return different types"
-        fault = self.record(site, "branch-mismatch", message, [", ".join(types)])
+        fault = self.ledger.record(site, "branch-mismatch", message, [", ".join(types)])
         for (name, function), each in zip(branches.items(), seen, strict=True):
             for index, target in targets.items():
                 what = f"the `result{keystr(each.paths[index])}` of {name}"
@@ -242,12 +252,12 @@ class Tracing(Repairs):
         if _same(have, want):
             return
         if (layout := type_of(want).layout) != type_of(have).layout:
-            self.rewrite(fault, site, node, name, "jax.reshard", f", {format_spec(layout)}")
-            self.charge(fault, have, layout, want.sharding.mesh)
+            rewrite(fault, site, node, name, "jax.reshard", f", {format_spec(layout)}")
+            charge(fault, have, layout, want.sharding.mesh)
         elif not _same_mesh(have, want):
-            self.rewrite(fault, site, node, name, "mw.mesh_cast", "")
+            rewrite(fault, site, node, name, "mw.mesh_cast", "")
         if axes := _newly_varying(have, want):
-            self.rewrite(fault, site, node, name, "jax.lax.pcast", f", {axes!r}, to='varying'")
+            rewrite(fault, site, node, name, "jax.lax.pcast", f", {axes!r}, to='varying'")
 
     def vmap(self, operands: list[Any], in_axes: Sequence[Any]) -> None:
         """Split every mapped dimension as the largest split one is."""
@@ -255,9 +265,9 @@ class Tracing(Repairs):
         split = [i for i, dim in enumerate(in_axes) if dim is not None and layouts[i][dim]]
         leader = max(split, key=lambda i: math.prod(operands[i].shape))
         axes, mesh = layouts[leader][in_axes[leader]], jax.typeof(operands[leader]).sharding.mesh
-        site = self.site()
+        site = self.ledger.site()
         types = (f"{type_text(x)} along {dim}" for x, dim in zip(operands, in_axes, strict=True))
-        fault = self.record(
+        fault = self.ledger.record(
             site,
             "vmap-mismatch",
             f"vmap needs {format_axes(axes)} on every mapped dimension, and on no other",
@@ -270,21 +280,23 @@ class Tracing(Repairs):
             if tuple(layout) != layouts[index]:
                 x, to = operands[index], sharding_on(mesh, tuple(layout))
                 name = f"the argument of type {type_text(x)}"
-                operands[index] = self.move(fault, site, node, name, x, to)
+                operands[index] = resharded(fault, site, node, name, x, to)
 
     def manual_inputs(self, operands: list[Any], wanted: dict[int, NamedSharding]) -> None:
-        site = self.site()
+        site = self.ledger.site()
         nodes = site.nodes_of(operands)
         pairs = (f"{type_text(operands[i])} is passed for {to.spec}" for i, to in wanted.items())
         message = "shard_map's in_specs differ from the types of its arguments"
-        fault = self.record(site, "in-specs-mismatch", message, [", ".join(dict.fromkeys(pairs))])
+        fault = self.ledger.record(
+            site, "in-specs-mismatch", message, [", ".join(dict.fromkeys(pairs))]
+        )
         for index, to in wanted.items():
             x = operands[index]
             name = f"the argument of type {type_text(x)}"
-            operands[index] = self.move(fault, site, nodes[index], name, x, to)
+            operands[index] = resharded(fault, site, nodes[index], name, x, to)
 
     def manual_outputs(self, specs: Sequence[Any], avals: Sequence[Any]) -> None:
-        site = self.site()
+        site = self.ledger.site()
         for index, (spec, aval) in enumerate(zip(specs, avals, strict=True)):
             mesh, array = aval.sharding.mesh, type_of(aval)
             named = {*axes_in(layout_of(spec, aval.ndim)), *spec.unreduced, *spec.reduced}
@@ -292,7 +304,7 @@ class Tracing(Repairs):
             if axes:
                 message = f"result {index} differs along {format_axes(axes)}, which out_specs omits"
                 details = [f"it is {type_name(aval)}, and its spec is {spec}"]
-                fault = self.record(site, "out-specs-mismatch", message, details)
+                fault = self.ledger.record(site, "out-specs-mismatch", message, details)
                 fault.moves = reshard(array, array.layout, array.layout, mesh.shape, partial=axes)
                 fault.advice.append(
                     f"return `jax.lax.psum(..., {axes!r})` (or pmean) as result {index}, or name "

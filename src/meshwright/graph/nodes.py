@@ -13,7 +13,7 @@ analysis needs no recursion:
 | `manual_enter`, `manual_exit` | a global array; a local one | its local block; the global one |
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -120,6 +120,16 @@ class Op:
     source: Source | None
     scopes: tuple[Any, ...] = ()
     has_effects: bool = False
+
+    @property
+    def settings(self) -> tuple[Hashable, ...]:
+        """The parameters, as a key. One that cannot be hashed is equal only to itself."""
+        values = tuple(self.params.values())
+        try:
+            hash(values)
+        except TypeError:
+            return tuple(map(id, values))
+        return values
 
     @property
     def phase(self) -> Phase | None:

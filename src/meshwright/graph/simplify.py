@@ -58,7 +58,7 @@ def _without_repeats(graph: Graph) -> Graph:
 def _identity(op: Op) -> Any:
     operands = (v if v.literal is None else (v.type.dtype, repr(v.literal)) for v in op.operands)
     results = ((v.type.text, v.type.explicit, v.pin) for v in op.results)
-    return op.name, op.region, *operands, *results, *op.params.values()
+    return op.name, op.region, *operands, *results, op.settings
 
 
 def _without_dead_code(graph: Graph) -> Graph:

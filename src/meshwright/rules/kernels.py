@@ -14,7 +14,9 @@ def _along(op: Op, dims: Container[int], flops_per_element: float) -> Rule:
     sizes = enumerate(op.operands[0].shape)
     factors = [Factor(size, "whole" if dim in dims else "parallel") for dim, size in sizes]
     flops = points(factors) * flops_per_element
-    return Rule([factors] * len(op.operands), [factors] * len(op.results), "kernel", flops)
+    sizes = zip(factors, op.results[0].shape, strict=True)
+    result = [factor if factor.size == size else Factor(size, "whole") for factor, size in sizes]
+    return Rule([factors] * len(op.operands), [result] * len(op.results), "kernel", flops)
 
 
 @rule("sort")

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meshwright.graph.nodes import Op, Type
@@ -111,28 +112,53 @@ def placements(
     operands: Sequence[Layout | None],
     results: Sequence[Layout | None],
     sizes: AxisSizes,
-) -> Iterator[Placement]:
+) -> list[Placement]:
     """Every way to run `op` that splits each factor as one of these layouts does, or less.
 
-    Those nearest to the results' layouts come first. None stands for a layout that is no guide.
+    Like XLA, it leaves alone a factor that all its arrays split alike, on axes that no other such
+    factor has. Those nearest to the results' layouts come first. None stands for a layout that is
+    no guide.
     """
-    options: dict[Factor, list[Axes]] = {}
+    seen: dict[Factor, list[Axes]] = {}
     for tensor, layout in zip(rule.results + rule.operands, (*results, *operands), strict=True):
-        for factor, axes in project(tensor, layout, sizes).items() if layout else ():
-            if factor.kind != "whole":
-                options.setdefault(factor, []).extend(axes[:n] for n in range(len(axes), 0, -1))
-    choices = {factor: [*dict.fromkeys(found), ()] for factor, found in options.items()}
+        found = project(tensor, layout, sizes) if layout else None
+        for factor in (factor for dim in tensor for factor in dim if factor.kind != "whole"):
+            if found is not None:
+                seen.setdefault(factor, []).append(found.get(factor, ()))
+    read = {factor for tensor in rule.operands for dim in tensor for factor in dim}
+    agreed = {f: each[0] for f, each in seen.items() if len(set(each)) == 1 and f in read}
+    taken = Counter(axes_in(agreed.values()))
+    choices = {
+        factor: [*dict.fromkeys(axes[:n] for axes in each for n in range(len(axes), 0, -1)), ()]
+        for factor, each in seen.items()
+        if any(each)
+    }
+    if op.name == "sort" and (found := results[0] or operands[0]):
+        # Rather than gather, XLA moves the split of the sorted dimension to another.
+        displaced = found[op.params["dimension"]]
+        for factor, axes in agreed.items():
+            if displaced and factor.size % ways(axes + displaced, sizes) == 0:
+                choices[factor], agreed[factor] = [axes + displaced, ()], axes + displaced
+                break
     choices |= {factor: [factor.axes] for factor in rule.factors if factor.axes is not None}
     manual = {axis for value in op.operands + op.results for axis in value.manual}
-    for factor, found in choices.items():
-        if manual and factor.axes is None:
-            choices[factor] = [axes for axes in found if manual.isdisjoint(axes)]
-    # The last assignment splits nothing. It is always possible, so it is never cut off.
-    first = itertools.islice(itertools.product(*choices.values()), _MOST_ASSIGNMENTS)
-    last = tuple(found[-1] for found in choices.values())
-    for chosen in dict.fromkeys([*first, last]):
-        if way := placement(op, rule, dict(zip(choices, chosen, strict=True)), sizes):
-            yield way
+    for factor in choices if manual else ():
+        if factor.axes is None:
+            choices[factor] = [axes for axes in choices[factor] if manual.isdisjoint(axes)]
+    settled = {
+        factor: [axes]
+        for factor, axes in agreed.items()
+        if axes and axes in choices[factor] and all(taken[axis] == 1 for axis in axes)
+    }
+    unsplit = {factor: each[-1:] for factor, each in choices.items()}
+    for attempt in (choices | settled, choices, unsplit):
+        products = itertools.islice(itertools.product(*attempt.values()), _MOST_ASSIGNMENTS)
+        ways_ = (
+            placement(op, rule, dict(zip(attempt, each, strict=True)), sizes) for each in products
+        )
+        if possible := [way for way in ways_ if way]:
+            return possible
+    raise AssertionError(f"{op.name} cannot run even unsplit, under {rule}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,8 +209,22 @@ def execution(
     def cost(run: Execution) -> float:
         return effort(run.wire_bytes, run.placement.flops)
 
-    ways_to_run = placements(op, rule, operands, results, sizes)
     if rule.family == "elementwise":  # XLA always brings these operands to the result's layout
-        ways_to_run = placements(op, rule, [None] * len(operands), results, sizes)
-        return around(next(ways_to_run))
-    return min(map(around, ways_to_run), key=cost)
+        return around(placements(op, rule, [None] * len(operands), results, sizes)[0])
+    possible = placements(op, rule, operands, results, sizes)
+    if op.name in ("dot_general", "conv_general_dilated"):
+        possible = [
+            way for way in possible if _xla_would_sum(op, rule, way, operands, sizes)
+        ] or possible
+    return min(map(around, possible), key=cost)
+
+
+def _xla_would_sum(
+    op: Op, rule: Rule, way: Placement, operands: Sequence[Layout | None], sizes: AxisSizes
+) -> bool:
+    """XLA gathers a sum that one operand alone splits, unless each device gets its own part."""
+    manual = op.results[0].manual
+    idle = set(sizes) - {*manual, *axes_in(way.operands[0] + way.operands[1])}
+    splits = (project(t, at, sizes) for t, at in zip(rule.operands, operands, strict=True) if at)
+    both = all(any(factor.kind == "summed" for factor in split) for split in splits)
+    return both or not way.partial or ways(idle, sizes) == 1

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from meshwright.graph.nodes import Graph, Op, Value
-from meshwright.model.layout import Axes, Layout, axes_in, ways, whole
+from meshwright.model.layout import Axes, Layout, axes_in, fitted, ways, whole
 from meshwright.rules.placement import layout_under, project
 from meshwright.rules.rule import Factor, Rule, Tensor
 from meshwright.rules.table import Rules
@@ -39,6 +39,8 @@ def propagate(graph: Graph, rules: Rules) -> dict[Value, Layout]:
     state = _Propagation(graph, rules)
     for round_ in _ROUNDS:
         state.settle(round_)
+    for value in graph.results:  # a result cannot be padded
+        state.layouts[value] = fitted(state.layouts[value], value.shape, graph.sizes)
     return state.layouts
 
 
@@ -81,9 +83,8 @@ class _Propagation:
         rule = self.rules[op]
         light = rule.family in ("view", "elementwise") or op.name in _SEE_THROUGH
         values = op.results + op.operands
-        if (round_ == _PASS_THROUGH and not light) or not any(
-            any(self.layouts[value]) for value in values
-        ):
+        unsplit = not any(any(self.layouts[value]) for value in values) and "split" not in op.params
+        if unsplit or (round_ == _PASS_THROUGH and not light):
             return []
         forwards = op.name != "broadcast_in_dim" or round_ == _BROADCASTS
         layouts = tuple(
@@ -111,7 +112,7 @@ class _Propagation:
             seen = [(i, found[factor]) for i, found in enumerate(projections) if factor in found]
             if factor.axes is not None:
                 agreed[factor], rank[factor] = factor.axes, (0,)
-            elif seen and factor.kind != "whole" and (sums or factor.kind == "parallel"):
+            elif seen and (sums or factor.kind == "parallel"):
                 agreed[factor] = _compatible([axes for _, axes in seen])
                 size, index = min((-math.prod(values[i].shape), i) for i, _ in seen)
                 most = ways(agreed[factor], self.sizes) if rule.family == "elementwise" else 0

@@ -41,7 +41,7 @@ def reshard(
     Keeping a part of what a device has is free, and is done first so that less is sent. Without
     `scatters`, as on CPU, a sum is all-reduced even where each device needs only a part of it.
     """
-    if source == target and not partial:
+    if (source == target and not partial) or 0 in array.shape:
         return []
     now, goal = ([_real(axes, sizes) for axes in layout] for layout in (source, target))
     partial = _real(partial, sizes)
@@ -60,12 +60,16 @@ def reshard(
     _keep_parts(now, goal)
     while now != goal:
         stray = [d for d, axes in enumerate(now) if axes != goal[d][: len(axes)]]
-        if all(ways(a, sizes) == ways(b, sizes) for a, b in zip(now, goal, strict=True)):
-            involved = {axis for d in stray for axis in now[d] + goal[d]}
+        counts = [(ways(a, sizes), ways(b, sizes)) for a, b in zip(now, goal, strict=True)]
+        involved = tuple({axis for dim in stray for axis in now[dim] + goal[dim]})
+        if all(new % old == 0 for old, new in counts):  # each new shard lies within an old one
             now = list(goal)
-            record("collective-permute", tuple(involved))
+            record("collective-permute", involved)
         elif exchanged := _exchange(now, goal, stray):
             record("all-to-all", exchanged)
+        elif (finer := _refined(now, goal, sizes)) and finer != now:
+            now = finer
+            record("collective-permute", involved)
         else:
             record("all-gather", _release(now, goal, stray))
         _keep_parts(now, goal)
@@ -93,6 +97,24 @@ def _exchange(now: list[Axes], goal: list[Axes], stray: list[int]) -> Axes:
                     now[dim], now[other] = now[dim][:start], now[other] + tail
                     return tail
     return ()
+
+
+def _refined(now: list[Axes], goal: list[Axes], sizes: AxisSizes) -> list[Axes] | None:
+    """`goal`, split further by spare axes into as many shards as there are now, if it can be.
+
+    Going there is one permutation, after which only the spare axes need gathering.
+    """
+    spare = [axis for axis in _real((*axes_in(now), *sizes), sizes) if axis not in axes_in(goal)]
+    dims = []
+    for old, new in zip(now, goal, strict=True):
+        for axis in list(dict.fromkeys((*old, *spare))):
+            if axis in spare and ways(old, sizes) % ways((*new, axis), sizes) == 0:
+                new += (axis,)
+                spare = [other for other in spare if other != axis]
+        if ways(new, sizes) != ways(old, sizes):
+            return None
+        dims.append(new)
+    return dims
 
 
 def _release(now: list[Axes], goal: list[Axes], stray: list[int]) -> Axes:

@@ -1,0 +1,117 @@
+"""The faults of one trace, and the code that the user would write for each."""
+
+import ast
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+
+from meshwright._jax.calls import is_array
+from meshwright._jax.jaxprs import type_name
+from meshwright.checker.faults import Fault
+from meshwright.checker.options import layout_in_type
+from meshwright.checker.site import Site, find_site, on_return
+from meshwright.graph.flatten import type_of
+from meshwright.model.layout import Layout, format_spec, layout_of
+from meshwright.model.source import Source
+from meshwright.rules.resharding import reshard
+
+
+def type_text(x: Any) -> str:
+    return type_name(jax.typeof(x))
+
+
+class Ledger:
+    """Sites are looked for inside the frame `base`, and else are taken to be at `defined_at`."""
+
+    def __init__(self, base: FrameType, defined_at: Source | None) -> None:
+        self.base, self.defined_at = base, defined_at
+        self.faults: list[Fault] = []
+        self._awaited: tuple[FrameType, list[Fault]] | None = None
+
+    def site(self) -> Site:
+        return find_site(self.base, self.defined_at)
+
+    def record(self, site: Site, code: str, message: str, details: Iterable[str]) -> Fault:
+        place = site.text.span(site.node) if site.text and site.node else None
+        self.faults.append(Fault(code, site.source, message, list(details), place=place))
+        return self.faults[-1]
+
+    def await_library(self, fault: Fault, site: Site, mesh: AbstractMesh, remedy: str) -> None:
+        """The user can only change their call of a library, whose result is yet to come."""
+        frame = site.between[0]
+        if self._awaited and self._awaited[0] is frame:
+            self._awaited[1].append(fault)
+            self.faults.remove(fault)
+            return
+        within = [fault]
+        self._awaited = frame, within
+        fault.advice.append(auto_axes_advice(mesh, "P(...)"))
+
+        def returned(value: Any) -> None:
+            leaves = jax.tree.leaves(value)
+            if leaves and all(map(is_array, leaves)):
+                prescribe(fault, site, mesh, remedy if len(within) == 1 else "auto_axes", value)
+            each = [other.moves for other in within]
+            fault.moves = None if None in each else [m for moves in each for m in moves or ()]
+
+        on_return(frame, returned)
+
+
+def rewrite(fault: Fault, site: Site, node: Any, name: str, function: str, arguments: str) -> None:
+    """Have the user pass a value through `function`: in the text, if `node` is where it is."""
+    if site.text and node is not None:
+        fault.edits.append(site.text.wrap(node, f"{function}(", f"{arguments})"))
+    else:
+        fault.advice.append(f"pass {name} through `{function}(...{arguments})`")
+
+
+def charge(fault: Fault, aval: Any, layout: Layout, mesh: Any) -> None:
+    """Add to the price of a fix that of bringing an array to `layout`."""
+    array = type_of(aval)
+    moves = reshard(array, array.layout, layout, mesh.shape, partial=array.unreduced)
+    fault.moves = None if fault.moves is None else [*fault.moves, *moves]
+
+
+def resharded(fault: Fault, site: Site, node: Any, name: str, x: Any, to: NamedSharding) -> Any:
+    """Reshard `x`, and add the code and the price of that to `fault`."""
+    layout = layout_of(to.spec, jax.typeof(x).ndim)
+    rewrite(fault, site, node, name, "jax.reshard", f", {format_spec(layout)}")
+    charge(fault, jax.typeof(x), layout, to.mesh)
+    return jax.reshard(x, to)
+
+
+def prescribe(fault: Fault, site: Site, mesh: AbstractMesh, remedy: str, result: Any) -> None:
+    """Write the `out_sharding` or `auto_axes` that gives the expression the type of `result`."""
+    spec, text, node, edit = _spec_tree(result), site.text, site.node, None
+    if remedy == "out_sharding":
+        words = f"pass `out_sharding={spec}` (to jnp.matmul for `@`, to `.at[].get` for `[]`)"
+        edit = text and node and text.with_out_sharding(node, spec)
+    else:
+        words = auto_axes_advice(mesh, spec)
+        if text and isinstance(node, ast.expr) and site.arrays:
+            edit = text.under_auto_axes(node, site.arrays, _auto_options(mesh, spec))
+    fault.edits, fault.advice = ([edit], []) if edit else ([], [words])
+
+
+def auto_axes_advice(mesh: AbstractMesh, spec: str) -> str:
+    call = f"jax.sharding.auto_axes(f, {_auto_options(mesh, spec)})"
+    return f"make this a function `f` of its arrays, parameters included, and call `{call}`"
+
+
+def _auto_options(mesh: AbstractMesh, spec: str) -> str:
+    axes = f"axes={tuple(mesh.explicit_axes)!r}, " if mesh.manual_axes else ""
+    return f"{axes}out_sharding={spec}"
+
+
+class _Code(str):
+    __repr__ = str.__str__
+
+
+def _spec_tree(value: Any) -> str:
+    """The shardings in the types of a pytree, as code."""
+    specs = jax.tree.map(lambda x: _Code(format_spec(layout_in_type(x))), value)
+    leaves = jax.tree.leaves(specs)
+    return repr(leaves[0] if len(set(leaves)) == 1 else specs)
