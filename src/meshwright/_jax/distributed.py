@@ -50,7 +50,8 @@ class Store:
     def meet(self, name: str, seconds: float) -> bool:
         """Whether all ranks came to the barrier in time. Late ranks get the same answer.
 
-        The service looks at its deadlines once a second, and never forgets a name.
+        After a False, the name must wait until all have had theirs. The service looks at its
+        deadlines once a second, and never forgets a name.
         """
         wait = self._client.wait_at_barrier
         return _attempt("DEADLINE_EXCEEDED", wait, name, int(seconds * 1000)) is not _REFUSED
@@ -173,3 +174,20 @@ def survives_failures() -> bool:
     from jax._src import distributed
 
     return distributed._ENABLE_RECOVERABILITY.value
+
+
+def put_like(hosts: list[Any], arrays: list[Any]) -> list[Any]:
+    """Each NumPy array, at its full width, on the one device of the JAX array beside it.
+
+    `jax.device_put` takes five times as long a leaf, which would be most of the time of a sum.
+    """
+    from jax._src.interpreters.pxla import batched_device_put
+
+    placed = []
+    for host, array in zip(hosts, arrays, strict=True):
+        aval, sharding = array.aval, array.sharding
+        if aval.weak_type or aval.dtype != host.dtype:
+            aval = aval.update(dtype=host.dtype, weak_type=False)
+        devices = sharding._device_assignment
+        placed.append(batched_device_put(aval, sharding, [host], devices, array.committed, True))
+    return placed

@@ -45,9 +45,7 @@ def refuse_tracers(helper: str, value: Any) -> None:
 
 
 def refuse_tracer(helper: str, leaf: Any) -> None:
-    import jax
-
-    if isinstance(leaf, jax.core.Tracer):
+    if isinstance(leaf, sys.modules["jax"].core.Tracer):
         raise MeshwrightError(
             f"{helper}() got a tracer: it runs on the host, outside jit, grad and vmap",
             f"call it on the function's result; inside jit, {_INSIDE_JIT.get(helper, _REPLICATE)}",
@@ -64,6 +62,8 @@ def is_whole_here(array: Any) -> bool:
 def require_local(helper: str, array: Any, path: str = "") -> None:
     """Make sure that this process can read all of a JAX array, and without an endless wait."""
     refuse_tracer(helper, array)
+    if array.is_fully_addressable:
+        return
     if not is_whole_here(array):
         holders = name_ranks({device.process_index for device in array.sharding.device_set})
         raise MeshwrightError(

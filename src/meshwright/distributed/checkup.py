@@ -37,11 +37,12 @@ def examine() -> Checkup:
     sections = {"runtime": _runtime(), "devices": {}, "extras": _extras()}
     setting, trials, problems = "", [], []
     try:
-        distributed.initialize(timeout=_TIMEOUT)
+        distributed.initialize()
         if distributed.available:
-            shape = distributed.get_distributed_info_dict()
-            setting = f"{shape['size']} processes on {plural(shape['n_hosts'], 'host')}"
-            trials = run_trials()
+            with distributed.timeout(_TIMEOUT):
+                shape = distributed.get_distributed_info_dict()
+                setting = f"{shape['size']} processes on {plural(shape['n_hosts'], 'host')}"
+                trials = run_trials()
         else:  # before this process starts its devices, and takes the GPUs' memory
             on_gpus = len(usable_gpus()) > 1
             setting = f"2 local processes on {'GPUs' if on_gpus else 'CPU'}"

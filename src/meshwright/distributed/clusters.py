@@ -46,7 +46,8 @@ def detect() -> Launch | None:
         return _read("MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
     if in_step:
         size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
-        return _read("Slurm", "SLURM_PROCID", size, "")
+        one_node = not set(env["SLURM_STEP_NODELIST"]) & set(",[")
+        return _read("Slurm", "SLURM_PROCID", size, size if one_node else "")
     return None
 
 
@@ -92,7 +93,7 @@ def rendezvous(launch: Launch) -> dict[str, Any]:
     """The arguments with which JAX finds the coordinator, where the user has named none."""
     if launch.on_one_host:
         # Above the ports that Linux hands out by itself.
-        port = os.environ.get("JAX_COORDINATOR_PORT") or 61000 + zlib.crc32(_job_id()) % 4500
+        port = os.environ.get("JAX_COORDINATOR_PORT") or 61000 + zlib.crc32(_job_id(launch)) % 4500
         return {"coordinator_address": f"{LOOPBACK}:{port}"}
     if launch.starter == "Slurm":
         return {"cluster_detection_method": "slurm"}
@@ -106,8 +107,10 @@ def rendezvous(launch: Launch) -> dict[str, Any]:
     )
 
 
-def _job_id() -> bytes:
-    """Something that the ranks of one `mpiexec` on one host share, and other jobs do not."""
+def _job_id(launch: Launch) -> bytes:
+    """Something that the ranks of a job on one host share, and other jobs do not."""
+    if launch.starter == "Slurm":
+        return f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}".encode()
     for name in ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"):
         if name in os.environ:
             return os.environ[name].encode()

@@ -45,8 +45,8 @@ def gather(value: T, root: int = 0) -> tuple[T, ...] | None:
         arrays.refuse_tracers("gather", value)
         return (value,)
     with Call(job, f"gather(root={root})") as call:
-        if is_root := job.rank == check_root(root, job.size):
-            arrays.refuse_tracers("gather", value)
+        is_root = job.rank == check_root(root, job.size)
+        arrays.refuse_tracers("gather", value)
         data = b"" if is_root else pickling.dumps("gather", value)
         received = share(call, data, range(job.size) if is_root else ())
     return _unpickle(received, job.size, value) if is_root else None
@@ -69,6 +69,7 @@ def broadcast(helper: str, value: Any, root: int) -> Any:
         return value
     with Call(job, f"{helper}(root={root})") as call:
         root = check_root(root, job.size)
+        arrays.refuse_tracers(helper, value)
         received = share(call, pickling.dumps(helper, value) if job.rank == root else b"", [root])
     return value if job.rank == root else pickle.loads(received[root])
 

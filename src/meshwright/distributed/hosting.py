@@ -8,6 +8,7 @@ from meshwright.distributed import arrays, collectives, pickling
 from meshwright.distributed.call import Call
 from meshwright.distributed.runtime import process_count
 from meshwright.distributed.startup import require_job
+from meshwright.model.errors import MeshwrightError
 
 
 def block_until_ready_tree(value: Any) -> Any:
@@ -78,9 +79,9 @@ def _to_host(helper: str, value: Any) -> Any:
             return leaf
         arrays.refuse_tracer(helper, leaf)
         arrays.await_array(helper, leaf)
-        if not _needs_others(leaf):
-            return jax.device_get(leaf)
         path = "value" + jax.tree_util.keystr(keys)
+        if not _needs_others(helper, path, leaf):
+            return jax.device_get(leaf)
         if not arrays.is_key(leaf):
             return _assemble(helper, path, leaf)
         with arrays.exactly(), jax.set_mesh(None):
@@ -90,11 +91,16 @@ def _to_host(helper: str, value: Any) -> Any:
     return jax.tree.map_with_path(fetch, value)
 
 
-def _needs_others(array: Any) -> bool:
+def _needs_others(helper: str, path: str, array: Any) -> bool:
     """The same answer on every rank that holds this array."""
     if array.is_fully_addressable:
         return False
     holders = {device.process_index for device in array.sharding.device_set}
+    if len(holders) == 1:  # to its holder this is a local array, which calls for no exchange
+        raise MeshwrightError(
+            f"{helper}() got {path}, which lives on the devices of rank {min(holders)} alone",
+            f"fetch it there, and send it with bcast(x, root={min(holders)}) if others need it",
+        )
     return not (array.is_fully_replicated and len(holders) == process_count())
 
 

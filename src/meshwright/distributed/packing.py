@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright._jax.distributed import put_like
 from meshwright.distributed import arrays, stacks
 from meshwright.distributed.call import SMALL_BYTES, Call
 from meshwright.model.errors import MeshwrightError
+
+_ALIGNMENT = 64
 
 
 class Packed:
@@ -48,7 +51,7 @@ class Packed:
             self._results[index] = total / call.size if self._mean else total
         combine = functools.partial(add_in_order, mean=self._mean)
         for number, (dtype, vector) in enumerate(vectors.items()):
-            out = np.empty(len(vector), result_dtype(dtype, self._mean))
+            out = _aligned_vector(len(vector), result_dtype(dtype, self._mean))
             if number in small:
                 combine([np.frombuffer(theirs[number], dtype) for _, theirs in offers], out)
             else:
@@ -60,20 +63,20 @@ class Packed:
 
     def unpack(self) -> Any:
         results = [self._results[index] for index in range(len(self._leaves))]
-        on_device = {}
+        single = []
         for index, leaf in enumerate(self._leaves):
             if isinstance(leaf, np.generic):
                 results[index] = results[index][()]
             elif isinstance(leaf, jax.Array):
                 if self._mean and not _is_inexact(leaf.dtype) and leaf.dtype.itemsize < 8:
                     results[index] = results[index].astype(jnp.result_type(float))
-                placed = leaf.committed and leaf.is_fully_addressable
-                on_device[index] = leaf.sharding if placed else None
-        if on_device:
-            with arrays.exactly():
-                put = jax.device_put([results[i] for i in on_device], list(on_device.values()))
-            for index, array in zip(on_device, put, strict=True):
-                results[index] = array
+                if leaf.is_fully_addressable and leaf.sharding.num_devices == 1:
+                    single.append(index)
+                else:
+                    results[index] = _spread_like(results[index], leaf)
+        placed = put_like([results[i] for i in single], [self._leaves[i] for i in single])
+        for index, array in zip(single, placed, strict=True):
+            results[index] = array
         return jax.tree.unflatten(self._structure, results)
 
 
@@ -133,3 +136,15 @@ def _to_host(helper: str, leaf: Any, path: str) -> np.ndarray:
 def _concatenate(group: dict[int, np.ndarray]) -> np.ndarray:
     parts = [host.ravel() for host in group.values()]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _spread_like(host: np.ndarray, array: jax.Array) -> jax.Array:
+    with arrays.exactly():
+        return jax.make_array_from_callback(host.shape, array.sharding, host.__getitem__)
+
+
+def _aligned_vector(length: int, dtype: np.dtype) -> np.ndarray:
+    """Memory that JAX's CPU device can take over without a copy."""
+    raw = np.empty(length * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + length * dtype.itemsize].view(dtype)

@@ -8,6 +8,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from meshwright._jax.distributed import jax_imported
 from meshwright.distributed import arrays, errors, stacks
 from meshwright.distributed.call import Call
 from meshwright.distributed.collectives import share
@@ -66,6 +67,8 @@ def _describe_leaf(value: Any) -> str | None:
         return _shorten(hex(value) if type(value) is int and abs(value) > 2**256 else repr(value))
     if isinstance(value, _NAMED):
         return f"{value.__module__}.{value.__qualname__}"
+    if jax_imported() and isinstance(value, sys.modules["jax"].Device):
+        return f"{value.platform}:{value.id}"
     if arrays.is_jax_array(value):
         import jax
 

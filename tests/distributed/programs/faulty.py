@@ -1,8 +1,9 @@
-"""Usage: faulty.py FAULT CULPRIT [CALL]. One rank goes wrong while the others make a call."""
+"""Usage: faulty.py FAULT CULPRIT [CALL [TIMEOUT]]. One rank goes wrong, and the others call."""
 
 import os
 import signal
 import sys
+import threading
 import time
 
 import jax
@@ -15,14 +16,17 @@ if "RANK" in os.environ:
     place = os.environ["ADDRESS"], int(os.environ["SIZE"]), int(os.environ["RANK"])
     distributed.initialize(*place)
 with distributed.timeout(100):
-    if call in ("jit", "large"):
+    if call == "jit":
         everywhere = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P("x"))
         ones = jax.make_array_from_process_local_data(everywhere, np.ones(1, np.float32))
         distributed.device_get_tree(ones.sum())
     distributed.barrier("warm")
     distributed.barrier("warm")
-print("pid", os.getpid(), flush=True)
-values = np.ones(2**18 if call == "large" else 3)
+if len(sys.argv) > 4:
+    distributed.initialize(timeout=float(sys.argv[4]))
+if fault == "SIGSTOP":
+    distributed.barrier("nobody is still in the patient one")
+values = np.ones(3)
 
 if distributed.rank == culprit:
     print("fault at", time.time(), flush=True)
@@ -35,8 +39,12 @@ if distributed.rank == culprit:
             jax.distributed.shutdown()
     if fault.startswith("exit"):
         sys.exit(int(fault[-1]))
-    if fault == "vanish":
-        os._exit(0)
+    if fault == "raise-with-own-hook":
+        sys.excepthook = lambda *_: print("handled by the program")
+        raise ValueError("the batch is empty")
+    if fault == "ctrl-c-in-call":
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        distributed.barrier("never")
     if fault.startswith("SIG"):
         os.kill(os.getpid(), signal.Signals[fault])
     if fault == "sleep":

@@ -16,6 +16,7 @@ from meshwright.model.errors import MeshwrightError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -n N [options] [-m] PROGRAM [arguments]"
     add = parser.add_argument
     add("-n", "--processes", type=int, required=True, metavar="N", help="how many ranks to start")
     add(
@@ -44,8 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="also append each rank's output to DIR/rank-N.log",
     )
     add("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as in python -m")
-    add("program", metavar="PROGRAM", help="a Python script")
-    add("args", nargs=argparse.REMAINDER, metavar="...", help="the program's own arguments")
+    # One argument, since argparse would drop a `--` that follows a positional.
+    add("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script and its arguments")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -53,9 +54,14 @@ def run(options: argparse.Namespace) -> int:
     from meshwright.render.processes import failure_view
     from meshwright.render.terminal import show
 
-    if not options.is_module and not Path(options.program).is_file():
+    program = options.program[options.program[:1] == ["--"] :]
+    if not program:
         raise MeshwrightError(
-            f"there is no script {options.program}",
+            "there is nothing to run", "name a script: meshwright run -n 2 job.py"
+        )
+    if not options.is_module and not Path(program[0]).is_file():
+        raise MeshwrightError(
+            f"there is no script {program[0]}",
             "name a Python file, without `python` before it, or use -m for a module",
         )
     if not options.grace >= 0:
@@ -67,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
     before = {s: signal.signal(s, lambda number, _: signals.append(number)) for s in passed_on}
     try:
         failure = launch(
-            [*["-m"] * options.is_module, options.program, *options.args],
+            ["-m", *program] if options.is_module else program,
             options.processes,
             stdout=sys.stdout.buffer,
             stderr=sys.stderr.buffer,

@@ -1,0 +1,28 @@
+import jax
+
+from meshwright import distributed
+from meshwright.cli.main import main
+from meshwright.distributed import checkup, selftest
+
+
+def test_doctor_shows_the_runtime_and_tests_two_real_processes(capsys):
+    assert main(["doctor"]) == 0
+    words = " ".join(capsys.readouterr().out.split())
+    assert f"jax {jax.__version__}" in words and "8 x cpu" in words
+    assert "self-test (2 local processes on CPU)" in words
+    assert words.count(" ok ") == 5
+
+
+def test_a_wrong_result_fails_the_checkup(monkeypatch, capsys):
+    monkeypatch.setattr(distributed, "allgather", lambda value: (value + 1,))
+    monkeypatch.setattr(checkup, "_local_trials", lambda on_gpus: selftest.run_trials())
+    assert main(["doctor"]) == 1
+    words = " ".join(capsys.readouterr().out.split())
+    assert "allgather WRONG RESULT" in words and words.count(" ok ") == 4
+
+
+def test_a_self_test_that_cannot_run_still_shows_the_rest(monkeypatch, capsys):
+    monkeypatch.setenv("MESHWRIGHT_TIMEOUT", "soon")
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert "the self-test failed: MESHWRIGHT_TIMEOUT is 'soon'" in out and "8 x cpu" in out
