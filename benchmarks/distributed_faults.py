@@ -12,7 +12,8 @@ from pathlib import Path
 
 PROGRAM = Path(__file__).parents[1] / "tests/distributed/programs/faulty.py"
 TIMEOUT = 3
-FAULTS = ("raise", "exit0", "exit3", "SIGKILL", "other-call", "other-shape", "sleep", "SIGSTOP")
+FAULTS = ("raise", "exit0", "exit3", "SIGKILL", "other-call", "other-shape")
+STALLS = ("sleep", "SIGSTOP", "hold-gil")
 
 
 def measure(fault: str, culprit: int) -> tuple[float, str]:
@@ -28,7 +29,7 @@ def measure(fault: str, culprit: int) -> tuple[float, str]:
 
 def main() -> None:
     print(f"{'timeout ' + str(TIMEOUT) + ' s':14}on rank 1  on rank 0")
-    for fault in FAULTS:
+    for fault in FAULTS + STALLS:
         (ordinary, verdict), (coordinator, _) = measure(fault, 1), measure(fault, 0)
         print(f"{fault:14}{ordinary:9.1f}{coordinator:11.1f}  {verdict}", flush=True)
     print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

@@ -151,3 +151,9 @@ def test_bad_options_start_nothing(script, capfd, arguments, message):
     assert main(["run", *arguments.split()]) == 2
     out, err = capfd.readouterr()
     assert message in err and not out
+
+
+def test_an_error_on_every_rank_has_one_traceback(script, capfd):
+    assert main(["run", "-n", "3", "--grace", "60", script("missing_name")]) == 1
+    err = capfd.readouterr().err
+    assert err.count("Traceback") == 1 and len(re.findall(r"rank \d raised NameError", err)) == 3

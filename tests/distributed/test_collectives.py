@@ -231,3 +231,17 @@ def test_old_rounds_are_deleted_from_the_service():
     store = startup.current_job().channel.store
     kept = store._client.key_value_dir_get_bytes("meshwright/rounds")
     assert 0 < len(kept) <= 34 * distributed.n_nodes
+
+
+@on_ranks(2, 3)
+def test_a_tree_with_a_closure_in_it_is_sent_as_its_leaves():
+    rank = distributed.rank
+    state = jax.tree_util.Partial(lambda weights: (rank, weights.tolist()), jnp.full(2, rank))
+    assert distributed.bcast(state, root=1)() == (rank, [1, 1])
+    saved = distributed.safe_replicate_for_io(state, replicate_to_all_processes=True)
+    assert saved() == (rank, [0, 0])
+    if rank:
+        with pytest.raises(MeshwrightError, match="only the leaves of root's tree"):
+            distributed.bcast(None)
+    else:
+        distributed.bcast(state)

@@ -53,11 +53,14 @@ def gather(value: T, root: int = 0) -> tuple[T, ...] | None:
 
 
 def bcast(value: Any, *, root: int = 0) -> Any:
-    """The `value` of `root`, on every rank. What the other ranks pass is ignored.
+    """The `value` of `root`, on every rank. The other ranks may pass None.
 
     ```python
     config = distributed.bcast(load_config() if distributed.is_master() else None)
     ```
+
+    A pytree whose structure cannot be pickled, such as a train state with an optimiser in it, is
+    sent as its leaves. The other ranks must then pass a tree like it, which lends the structure.
     """
     return broadcast("bcast", value, root)
 
@@ -70,8 +73,9 @@ def broadcast(helper: str, value: Any, root: int) -> Any:
     with Call(job, f"{helper}(root={root})") as call:
         root = check_root(root, job.size)
         arrays.refuse_tracers(helper, value)
-        received = share(call, pickling.dumps(helper, value) if job.rank == root else b"", [root])
-    return value if job.rank == root else pickle.loads(received[root])
+        data = pickling.dumps_tree(helper, value) if job.rank == root else b""
+        received = share(call, data, [root])
+    return value if job.rank == root else pickling.loads_tree(helper, received[root], like=value)
 
 
 def mpi_any(value: Any) -> bool:

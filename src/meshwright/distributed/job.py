@@ -95,7 +95,7 @@ class Job:
             report = str(self.fail(Trouble(stacks.describe_failure(self.rank, error))))
             if not isinstance(error, KeyboardInterrupt | DistributedError):
                 first = report.partition("\n")[0]
-                say(report if self.watchdog.wrote_report else f"the job's first failure: {first}")
+                say(report if self.watchdog.wrote_report else f"first failure: {first}")
         # From here on nothing may hold the process: not a thread, nor a collective in flight.
         with contextlib.suppress(RuntimeError):  # the thread that this needs could not start
             faulthandler.dump_traceback_later(_LONGEST_EXIT_SECONDS, exit=True, file=2)

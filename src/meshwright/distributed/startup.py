@@ -135,21 +135,23 @@ def take_seat(given: Seat) -> None:
     global _seat
     _seat = given
 
-    def join() -> None:
-        if given.pid == os.getpid() and _left is None:
-            initialize()
-
-    when_imported("jax", lambda: private.before_backend_starts(join))
-
 
 def watch_jax() -> None:
     """Take part in any job that this process joins, even by plain `jax.distributed.initialize`."""
 
     def watch() -> None:
         private.intercept(_start, _stop)
+        private.before_backend_starts(_on_backend_start)
         _attach()
 
     when_imported("jax", watch)
+
+
+def _on_backend_start() -> None:
+    if _seat is not None and _seat.pid == os.getpid() and _left is None:
+        initialize()
+    if _job is not None:
+        _job.watchdog.devices.starting_here()
 
 
 def _complete(options: dict[str, Any]) -> bool:

@@ -22,8 +22,7 @@ _BRIEF = (
 def check_distributed(return_dict: bool = False, extended: bool = True) -> dict[str, str] | None:
     """Print the job's processes, hosts, cores and devices on rank 0, or return them as strings.
 
-    `extended=False` prints the main lines only. This starts JAX's devices, which needs every rank,
-    so all must call it unless they have used JAX already.
+    `extended=False` prints the main lines only. This starts JAX's devices.
     """
     details = {name: str(value) for name, value in _details().items()}
     if return_dict:

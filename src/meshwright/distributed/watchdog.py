@@ -14,6 +14,7 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from meshwright._jax.distributed import Store, survives_failures
+from meshwright.distributed.devices import Devices
 from meshwright.distributed.errors import group_ranks, headline, name_ranks
 from meshwright.distributed.members import Member, is_stopped
 
@@ -87,6 +88,8 @@ class Watchdog:
         self.alarmed = False
         self.wrote_report = False
         self.call_in_progress: int | None = None
+        self._exiting = False
+        self.devices = Devices(store, _NEWS)
         self._me = Member.this_process()
         self._members: dict[int, Member] = {}
         self._trouble: Trouble | None = None
@@ -112,6 +115,7 @@ class Watchdog:
 
     def announce_exit(self, how: str) -> None:
         """Tell the others that calls after this rank's last cannot finish. This may block."""
+        self._exiting = True
         self._heard.set()
         self._store.put(f"{_NEWS}/left", json.dumps([self._position().calls, how]).encode())
 
@@ -120,6 +124,7 @@ class Watchdog:
         self._heard.set()
         self._wake.set()
         self._thread.join(0.5)
+        self.devices.stop()
 
     def outlive_others(self) -> None:
         """Keep rank 0 a moment longer: JAX aborts a process whose coordinator has gone."""
@@ -162,6 +167,8 @@ class Watchdog:
             calls, how = json.loads(news["left"])
             if (self.call_in_progress or 0) > calls:
                 return Trouble(f"{how} while rank {self._rank} waits for it", _LEFT_FIX)
+        if error := self.devices.keep_up(news, self._exiting or self.call_in_progress is not None):
+            return Trouble(f"rank {self._rank} cannot start its devices: {headline(error)}")
         return own
 
     def _neighbours(self) -> dict[int, Member]:

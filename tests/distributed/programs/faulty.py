@@ -1,5 +1,6 @@
 """Usage: faulty.py FAULT CULPRIT [CALL [TIMEOUT]]. One rank goes wrong, and the others call."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -47,6 +48,8 @@ if distributed.rank == culprit:
         distributed.barrier("never")
     if fault.startswith("SIG"):
         os.kill(os.getpid(), signal.Signals[fault])
+    if fault == "hold-gil":
+        ctypes.PyDLL(None).sleep(100)
     if fault == "sleep":
         time.sleep(100)
     if fault == "other-call":

@@ -28,6 +28,7 @@ distributed.initialize()
 distributed.initialize()
 
 rank = distributed.rank
+assert distributed.bcast(jax.numpy.ones(2) if rank == 0 else None).tolist() == [1, 1]  # first use
 large = np.ones(2**16 if how != "jax-first" else 4)  # plain JAX picks gloo's interface by itself
 seen = distributed.get_distributed_info_dict() | {
     "jax": [jax.process_index(), jax.process_count()],

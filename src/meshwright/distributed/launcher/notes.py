@@ -8,7 +8,8 @@ from pathlib import Path
 
 from meshwright.distributed import stacks
 
-STACK_SIGNAL = signal.SIGQUIT
+# Makes a rank write its stack and die. It leaves no core file, and programs have no use for it.
+STACK_SIGNAL = signal.SIGVTALRM
 
 
 class Notes:

@@ -16,6 +16,7 @@ from types import ModuleType, TracebackType
 from meshwright.distributed import stacks, startup
 from meshwright.distributed.errors import DistributedError
 from meshwright.distributed.launcher.notes import STACK_SIGNAL, Notes
+from meshwright.distributed.watchdog import say
 
 
 def main() -> None:
@@ -24,7 +25,7 @@ def main() -> None:
     threading.Thread(target=_die_with_launcher, args=(given["lifeline"],), daemon=True).start()
     dump = os.open(notes.stack_file(rank), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(dump)
-    faulthandler.register(STACK_SIGNAL, dump)
+    faulthandler.register(STACK_SIGNAL, dump, chain=True)
     startup.take_seat(
         startup.Seat(rank, given["size"], given["coordinator"], lambda: notes.mark_joining(rank))
     )
@@ -33,15 +34,7 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != pid or not stacks.is_failure(error):
             raise
-        cause = stacks.describe_failure(rank, error)
-        if isinstance(error, DistributedError):
-            cause = str(error).partition("\n")[0]
-        first = notes.claim_failure(rank, cause)
-        # Every rank has the same report and the same Ctrl-C, and one copy is enough.
-        repeated = not first and isinstance(error, DistributedError | KeyboardInterrupt)
-        if not (repeated or isinstance(error, SystemExit)):
-            trace = _users_part(error.__traceback__)
-            sys.excepthook(type(error), error.with_traceback(trace), trace)
+        _show(error, rank, notes)
         startup.report_death(error)
         raise error if isinstance(error, SystemExit) else SystemExit(1) from None
 
@@ -61,6 +54,23 @@ def _run(program: list[str]) -> None:
         module = sys.modules["__main__"] = ModuleType("__main__")
         module.__file__ = file
         exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+
+
+def _show(error: BaseException, rank: int, notes: Notes) -> None:
+    """Print the traceback, unless another rank has printed the same."""
+    cause = stacks.describe_failure(rank, error)
+    if isinstance(error, DistributedError):
+        cause = str(error).partition("\n")[0]
+    first = notes.claim_failure(rank, cause)
+    if isinstance(error, SystemExit):
+        return
+    if not first and isinstance(error, DistributedError | KeyboardInterrupt):
+        return
+    if not first and (notes.first_failure() or "").split()[2:] == cause.split()[2:]:  # "rank N"
+        say(cause)
+    else:
+        trace = _users_part(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
 
 
 def _users_part(trace: TracebackType | None) -> TracebackType | None:

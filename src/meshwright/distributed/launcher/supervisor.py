@@ -108,10 +108,9 @@ def _supervise(
             elif time.monotonic() > deadline:
                 cause, grace = f"the job did not end within {time_limit:g} s", 0
     ranks.pump_until(lambda: not ranks.may_yet_end() or len(signals) > 1, grace)
-    details = ranks.last_positions()
-    if not ranks.running():  # what the ranks started themselves gets a moment to finish
-        ranks.signal(signal.SIGTERM)
-        ranks.pump_until(lambda: ranks.output.is_drained, 1)
+    details = ranks.end_survivors()
+    ranks.signal(signal.SIGTERM)  # what the ranks started themselves gets a moment to finish
+    ranks.pump_until(lambda: ranks.output.is_drained, 0.5)
     ranks.kill()
     ranks.pump_until(lambda: ranks.output.is_drained, 0.5)
     return None if cause is None else Failure(cause, details)
@@ -200,14 +199,13 @@ class _Ranks:
             return f"{name_ranks(self._unjoined)} did not join the others within {patience:g} s"
         return None
 
-    def last_positions(self) -> tuple[str, ...]:
-        """Where the ranks that crashed were, and where those about to be killed are."""
+    def end_survivors(self) -> tuple[str, ...]:
+        """End the ranks that still run, and say where they and those that crashed were."""
         survivors = self.running()
-        asked = [rank for rank in survivors if self._notes.stack_file(rank).exists()]
-        for rank in asked:
+        for rank in reversed(survivors):
             self._processes[rank].send_signal(STACK_SIGNAL)
             self._processes[rank].send_signal(signal.SIGCONT)
-        self.pump_until(lambda: all(self._notes.stack(rank) for rank in asked), 0.3)
+        self.pump_until(lambda: not self.running(), 0.3)
         places = {
             rank: ("had to be killed" if rank in survivors else "crashed", stack)
             for rank in range(len(self._processes))
