@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-import mmap
+import itertools
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -14,10 +14,12 @@ from jax._src.lib import xla_client
 from jax.experimental import topologies
 
 from meshwright._jax.extras import cuda_plugin, require_compiler
+from meshwright._jax.gpu_models import gpu_description
+from meshwright._jax.patching import replaced_here
 from meshwright.hardware.target import Target
 from meshwright.model.errors import MeshwrightError
 
-_GPU_MODELS = {"a100": "NVIDIA A100-SXM4-80GB", "h100": "NVIDIA H100 80GB HBM3"}
+_KERNEL_INFO = ("jax._src.tpu_info", "jax._src.gpu_info", "jax._src.pallas.mosaic.tpu_info")
 
 
 @functools.cache
@@ -44,7 +46,8 @@ def capacity_of(device: Any) -> int | None:
 
 
 def _cpus(target: Target) -> list[Any]:
-    return xla_client.make_cpu_client(num_devices=target.size).devices()
+    client: Any = xla_client.make_cpu_client(num_devices=target.size)
+    return client.devices()
 
 
 def _tpus(target: Target) -> list[Any]:
@@ -100,13 +103,13 @@ def _gpus(target: Target) -> list[Any]:
     _register_cuda()
     return topologies.get_topology_desc(
         platform="cuda",
-        target_config=_gpu_description(target.chip.name),
+        target_config=gpu_description(target.chip.name),
         topology=f"1x{target.size // per_host}x{per_host}",
     ).devices
 
 
 def _register_cuda() -> None:
-    """Without a driver, the plugin registers only while CUDA is not among the platforms to start."""
+    """Without a driver, the plugin registers only while JAX is told not to start CUDA."""
     jax.devices()  # backends start once, so the plugin cannot spoil them afterwards
     if "cuda" in xla_bridge._topology_factories:
         return
@@ -119,17 +122,30 @@ def _register_cuda() -> None:
         config.update("jax_platforms", before)
 
 
-@functools.cache
-def _gpu_description(chip: str) -> str:
-    """XLA's own description of a GPU. The plugin embeds one per model, in its own schema."""
-    plugin, model = cuda_plugin(), _GPU_MODELS.get(chip, chip)
-    assert plugin is not None
-    with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        at = data.find(f'device_description_str: "{model}"'.encode())
-        start = data.rfind(b"gpu_device_info {", 0, max(at, 0))
-        if start < 0:
-            raise MeshwrightError(
-                f"the installed CUDA plugin has no description of {model!r}",
-                "choose a100 or h100, with the plugin of a supported JAX release",
-            )
-        return data[start : data.find(b"\0", at)].decode()
+@contextmanager
+def lowering_for(device: Any) -> Iterator[None]:
+    """Some lowerings ask which hardware is attached: callbacks, and Pallas kernels."""
+    usual = xla_bridge.canonicalize_platform
+    modules = []
+    for name in _KERNEL_INFO:  # each release has some of them
+        with suppress(ModuleNotFoundError):
+            modules.append(importlib.import_module(name))
+    answers = {"get_device_kind": "device_kind", "get_num_device_cores": "num_cores"}
+
+    def forget() -> None:
+        for module in modules:
+            for cached in ("get_tpu_info", "get_gpu_info"):
+                getattr(getattr(module, cached, None), "cache_clear", lambda: None)()
+
+    def canonical(name: str) -> str:
+        return "cuda" if name == "gpu" else usual(name)
+
+    with ExitStack() as stack:
+        stack.enter_context(replaced_here(xla_bridge, "canonicalize_platform", canonical))
+        for module, (question, field) in itertools.product(modules, answers.items()):
+            if hasattr(module, question):
+                answer = functools.partial(getattr, device, field)
+                stack.enter_context(replaced_here(module, question, answer))
+        forget()
+        stack.callback(forget)
+        yield

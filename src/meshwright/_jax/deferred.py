@@ -137,9 +137,9 @@ class _Deferral:
         jaxpr = params["jaxpr"]
 
         def run(*inputs: Any) -> Sequence[Any]:
-            return self.execute(*inputs, **params)[0]
+            return self.plainly(self.execute, *inputs, **params)[0]
 
-        scratch = max(_all_bytes(jaxpr.jaxpr), default=0)
+        scratch = max((*_all_bytes(jaxpr.jaxpr), *map(_bytes, jaxpr.out_avals)), default=0)
         if not all(isinstance(a, core.ShapedArray) for a in (*jaxpr.in_avals, *jaxpr.out_avals)):
             return run(*map(self.value, args)), None, None, []  # a mutable array cannot wait
         if self.computing or (

@@ -14,43 +14,36 @@ from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
 
 from meshwright._jax.lowering import Lowered
+from meshwright.hlo.schema import join_dump
 from meshwright.model.errors import MeshwrightError
+
+_LINES_OF_COMPLAINT = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
-    """What the compiler produced, as serialized protos.
+    """What the compiler produced. `dump` is a serialized module with its buffer assignment.
 
-    Either `dump` holds the module and its buffer assignment, or `module` and `assignment` do.
-    `peak_bytes` is None where the compiler gives no figure to trust. `out_of_memory` is its
-    complaint, where it gave up.
+    `peak_bytes` is None where the compiler gives no figure to trust.
     """
 
     platform: str
     compiler: str
-    module: bytes = b""
-    assignment: bytes = b""
-    dump: bytes = b""
+    dump: bytes
     peak_bytes: int | None = None
-    out_of_memory: str | None = None
+    out_of_memory: bool = False
 
 
 def compile_lowered(lowered: Lowered) -> Compiled:
     platform = lowered.devices[0].platform
     name = _compiler_name(platform)
-    if platform != "tpu":
+    if platform == "cpu":  # whose own figure for the peak can leave out temporaries
         executable = _compile(lowered, {})
-        memory = executable.get_compiled_memory_stats()
-        return Compiled(
-            platform,
-            name,
-            module=executable.hlo_modules()[0].as_serialized_hlo_module_proto(),
-            assignment=memory.serialized_buffer_assignment_proto,
-            # CPU's figure can leave out temporaries.
-            peak_bytes=None if platform == "cpu" else memory.peak_memory_in_bytes or None,
-        )
-    # A TPU executable has no buffer assignment, and a program that does not fit has no executable.
-    # A dump has both.
+        module = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+        assignment = executable.get_compiled_memory_stats().serialized_buffer_assignment_proto
+        return Compiled(platform, name, join_dump(module, assignment))
+    # An accelerator's executable has no buffer assignment, and a program that does not fit has no
+    # executable. A dump has both.
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder:
         peak = complaint = None
         try:
@@ -60,35 +53,38 @@ def compile_lowered(lowered: Lowered) -> Compiled:
             if not re.search(r"RESOURCE_EXHAUSTED.*hbm", error.message, re.IGNORECASE):
                 raise
             complaint = error.message
-        dumps = list(Path(folder).glob("*.after_optimizations.hlo.pb"))
-        if not dumps:
+        # A GPU's autotuner dumps small modules of its own, after the program has got its number.
+        dump = min(Path(folder).glob("*after_optimizations.hlo.pb"), default=None)
+        if dump is None:
             raise MeshwrightError(
-                complaint or "the TPU compiler wrote no dump of the program",
-                "shard the largest arrays over more devices" if complaint else "check XLA_FLAGS",
+                complaint or "the compiler wrote no dump of the program",
+                "shard the largest arrays further" if complaint else "take dumps out of XLA_FLAGS",
             )
-        dump = max(dumps, key=lambda file: file.stat().st_size).read_bytes()
-    return Compiled(platform, name, dump=dump, peak_bytes=peak, out_of_memory=complaint)
+        return Compiled(platform, name, dump.read_bytes(), peak, complaint is not None)
 
 
 def _compile(lowered: Lowered, extra: dict[str, Any]) -> Any:
     """Goes round JAX's persistent cache, whose keys ignore the source lines that we need."""
     lowering, devices = lowered.inner, lowered.devices
     facts, module, backend = lowering.compile_args, lowering.stablehlo(), devices[0].client
-    free = pxla.get_prop_to_input_output(
+    to_inputs, to_outputs = pxla.get_prop_to_input_output(
         facts["in_shardings"], facts["out_shardings"], len(facts["ordered_effects"])
     )
     settings = dict(lowering._compiler_options_kvs) | extra
     options = pxla.create_compile_options(
-        module, facts["tuple_args"], *free, backend, np.array(devices), settings
+        module, facts["tuple_args"], to_inputs, to_outputs, backend, np.array(devices), settings
     )
     try:
+        # Host callbacks matter only to an executable that runs.
         return compiler.backend_compile_and_load(
-            backend, module, xla_client.DeviceList(devices), options, facts["host_callbacks"]
+            backend, module, xla_client.DeviceList(devices), options, []
         )
     except jax.errors.JaxRuntimeError as error:
+        reason = "\n".join(str(error).strip().splitlines()[:_LINES_OF_COMPLAINT])
         raise MeshwrightError(
-            f"the {devices[0].platform.upper()} compiler refused the program: {error}",
-            "the same error awaits on that hardware; another target may accept the program",
+            f"the {devices[0].platform.upper()} compiler refused the program: {reason:.1000}",
+            "change what it names, or try another target. Some hand-written kernels compile only "
+            "where their device is attached",
         ) from None
 
 

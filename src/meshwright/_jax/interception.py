@@ -15,7 +15,7 @@ from meshwright.hardware.target import Target
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.source import owner
 
-_ONLY_ASKING = frozenset({"eval_shape", "jit_eval_shape", "make_jaxpr_f"})
+_ONLY_ASKING = frozenset({"eval_shape", "jit_eval_shape", "make_jaxpr_f", "<module>"})
 _PLATFORM_NAMES = {"cpu": (), "tpu": ("tpu",), "gpu": ("gpu", "cuda")}
 
 
@@ -83,6 +83,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _only_asking() -> bool:
+    """Whether the call is for shapes alone, or is part of importing a framework."""
     return any(frame.f_code.co_name in _ONLY_ASKING for frame in _frames())
 
 

@@ -2,21 +2,21 @@
 
 import inspect
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from unittest import mock
 
 import jax
 from jax._src import pjit
 
 from meshwright._jax.deferred import hollow_like
+from meshwright._jax.patching import replaced_here
 from meshwright.model.errors import Finished, MeshwrightError
 from meshwright.model.source import Source
 
 T = TypeVar("T")
+_jit_trace = pjit.jit_trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,7 @@ class Traced:
     result_paths: list[str]
     donated: list[bool]
     donation_disabled: bool
+    states_result_shardings: bool
     inner: Any
 
 
@@ -89,18 +90,19 @@ def with_program(
         return action(Program(jax.jit(fn), args, kwargs))
     if type(fn).__module__.startswith("equinox"):  # it takes a ShapeDtypeStruct to be static
         args, kwargs = jax.tree.map(hollow_like, (args, kwargs))
-    names, thread, original = leaf_names(fn, args, kwargs), threading.get_ident(), pjit.jit_trace
+    names = leaf_names(fn, args, kwargs)
 
     def intercept(jitted: Any, /, *inner_args: Any, **inner_kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(jitted, *inner_args, **inner_kwargs)
-        raise Finished(action(Program(jitted, inner_args, inner_kwargs, names)))
+        with replaced_here(pjit, "jit_trace", _jit_trace):
+            raise Finished(action(Program(jitted, inner_args, inner_kwargs, names)))
 
     try:
-        with mock.patch.object(pjit, "jit_trace", intercept):
+        with replaced_here(pjit, "jit_trace", intercept):
             fn.lower(*args, **kwargs)
     except Finished as finished:
         return finished.result
+    finally:
+        jax.jit(abs)  # each new jit puts the module's present `jit_trace` on the class of all jits
     return action(Program(jax.jit(fn), args, kwargs))
 
 
@@ -126,11 +128,10 @@ def leaf_names(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[i
 
 def trace(program: Program) -> Traced:
     fn, args, kwargs = program.fn, program.args, program.kwargs
-    # `fn.trace` is looked up on JAX's class, which `with_program` may have redirected.
     traced = _jit_trace(fn, *args, **kwargs).lojax
     jaxpr, info = traced.jaxpr.jaxpr, traced.jaxpr.jaxpr.debug_info
-    with jax.debug_nans(False):
-        asked, leaves = pjit._infer_params(fn._fun, fn._jit_info, args, kwargs)
+    with jax.debug_nans(False):  # a copy of the settings, because JAX caches by their identity
+        asked, leaves = pjit._infer_params(fn._fun, fn._jit_info._replace(), args, kwargs)
     donated, paths = list(traced._params["donated_invars"]), info.safe_arg_names(len(jaxpr.invars))
     disabled = False
     if len(leaves) == len(paths):  # else a high-level type was split into several arrays
@@ -147,8 +148,8 @@ def trace(program: Program) -> Traced:
         result_paths=[path or f"result {n}" for n, path in enumerate(results)],
         donated=donated,
         donation_disabled=disabled,
+        states_result_shardings=any(
+            isinstance(s, jax.sharding.Sharding) for s in traced._params["out_shardings"]
+        ),
         inner=traced,
     )
-
-
-_jit_trace = pjit.jit_trace

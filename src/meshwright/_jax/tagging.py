@@ -23,6 +23,7 @@ _CALLS = frozenset(
 )
 _REGIONS = frozenset({"scan", "while", "cond", "shard_map"})
 _BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")
+CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
 #: The made-up operation by which a value enters or leaves a loop, branch or `shard_map`.
 CROSSING = "crossing"
 
@@ -57,6 +58,17 @@ class Op:
     def source(self) -> Source | None:
         return self.stack[0] if self.stack else None
 
+    @property
+    def in_backward_pass(self) -> bool:
+        return "transpose(" in self.scopes
+
+    def inside(self, primitive: str) -> "Op | None":
+        """The nearest enclosing operation of that kind."""
+        op = self.parent
+        while op and op.primitive != primitive:
+            op = op.parent
+        return op
+
 
 @dataclass(frozen=True, slots=True)
 class Flow:
@@ -80,7 +92,27 @@ def tag(jaxpr: Any) -> tuple[Any, Flow]:
     for position, value in enumerate(arguments):
         value.argument = position
     tagged, results = tagger.body(jaxpr, arguments, None)
+    _skip_constraint_helpers(tagger.ops)
     return tagged, Flow(tagger.ops, arguments, results, list(tagger.constants.values()))
+
+
+def is_fully_manual(shard_map: Op) -> bool:
+    axes = shard_map.params.get("newly_manual_axes", shard_map.params.get("manual_axes", ()))
+    return len(axes) == len(shard_map.params["mesh"].axis_names)
+
+
+def _skip_constraint_helpers(ops: list[Op]) -> None:
+    """Where one helper applies many constraints, each belongs to the line that asks for it."""
+    constraints = [op for op in ops if op.primitive in CONSTRAINTS and len(op.stack) > 1]
+    callers: dict[Source, set[Source]] = {}
+    for op in constraints:
+        made = op.inputs[0].producer
+        # A layer that computes and then constrains is no such helper.
+        if not (made and made.stack[1:] == op.stack[1:]):
+            callers.setdefault(op.stack[0], set()).add(op.stack[1])
+    for op in constraints:
+        if len(callers.get(op.stack[0], ())) > 1:
+            op.stack = op.stack[1:]
 
 
 class _Tagger:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from meshwright._jax.interception import mesh_restorer
 from meshwright._jax.stages import Program, function_name, trace
@@ -25,13 +25,13 @@ class _Candidate:
 
 
 class Chooser:
-    """Watches calls, and hands the chosen one to `take`, which must not return.
+    """Watches calls, and hands the chosen one to `take`.
 
     Without a wanted name, that is the first call that differentiates, carries donated state, is
     named like a step, or is fed its own results. Failing all that, `take_best` picks the heaviest.
     """
 
-    def __init__(self, wanted: str | None, take: Callable[[Program], None]) -> None:
+    def __init__(self, wanted: str | None, take: Callable[[Program], NoReturn]) -> None:
         self.wanted, self.take = wanted, take
         self.names: dict[str, bool] = {}  # each jitted function, and whether it has been called
         self.candidates: dict[str, _Candidate] = {}
@@ -50,7 +50,7 @@ class Chooser:
         try:
             candidate = _judge(program)
         except Exception:  # the analysis meets the same error, and is the one to explain it
-            return self.take(program)
+            self.take(program)
         known = self.candidates.get(name)
         if candidate.is_step or (
             fed_back and not _words(name) & _OTHER_WORDS and _carries(program)
@@ -78,7 +78,7 @@ def _judge(program: Program) -> _Candidate:
     taken, made = (sum(value.bytes for value in vs) for vs in (flow.arguments, flow.results))
     initialises = "init" in words or (made > 16 * taken and taken < 1024)
     computes = any(op.primitive not in _ONLY_PLACING for op in flow.ops)
-    differentiates = any("transpose(" in op.scopes for op in flow.ops)
+    differentiates = any(op.in_backward_pass for op in flow.ops)
     donates_state = any(traced.donated) and computes and _carried_bytes(flow) > 0
     named = bool(words & _STEP_WORDS)
     is_step = (

@@ -18,7 +18,7 @@ from unittest import mock
 
 from meshwright.model.errors import MeshwrightError
 
-_FORMS = "name a script (train.py), or a function that returns (fn, args) (train.py:build, pkg.mod:build)"
+_FORMS = "name a script, or a function that returns (fn, args): train.py:build, pkg.mod:build"
 
 
 @dataclass(frozen=True, slots=True)

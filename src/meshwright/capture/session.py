@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from meshwright.capture.failures import as_error, is_ours, user_line
 from meshwright.capture.loading import (
@@ -91,7 +91,7 @@ class _Session:
             self.chooser = Chooser(self.wanted, self.take)
             self.hooks.enter_context(watching(self.chooser))
 
-    def take(self, program: "Program") -> None:
+    def take(self, program: "Program") -> NoReturn:
         # The outcome is kept here as well, in case the script catches everything.
         if self.outcome is None:
             names = self.chooser.names if self.chooser else ()
@@ -107,8 +107,7 @@ class _Session:
                 )
         raise Finished(self.outcome)
 
-    def run(self) -> None:
-        """Always ends in `Finished`."""
+    def run(self) -> NoReturn:
         try:
             if self.location.factory:
                 fn, args = call_factory(self.location)

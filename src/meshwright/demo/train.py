@@ -1,14 +1,17 @@
 """A data-parallel training step with three faults that people really make. Can you see them?"""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 MICROBATCHES, BATCH, WIDTH, HIDDEN, CLASSES, STEPS = 8, 512, 384, 1024, 512, 8192
 
 
-def init(key):
+def init(key: Array) -> Any:
     up, down = jax.random.split(key)
     params = {
         "up": jax.random.normal(up, (WIDTH, HIDDEN)) * WIDTH**-0.5,
@@ -18,14 +21,14 @@ def init(key):
     return params, momentum, jnp.zeros((STEPS, CLASSES))
 
 
-def loss_fn(params, x, labels):
+def loss_fn(params: Any, x: Array, labels: Array) -> tuple[Array, Array]:
     log_probs = jax.nn.log_softmax(jax.nn.relu(x @ params["up"]) @ params["down"])
     by_class = -jnp.mean(log_probs * jax.nn.one_hot(labels, CLASSES), axis=0)
     return by_class.sum(), by_class
 
 
-def train_step(params, momentum, history, step, batch):
-    def accumulate(total, microbatch):
+def train_step(params: Any, momentum: Any, history: Array, step: int, batch: Any) -> Any:
+    def accumulate(total: Any, microbatch: Any) -> tuple[Any, None]:
         grads_and_losses = jax.grad(loss_fn, has_aux=True)(params, *microbatch)
         return jax.tree.map(jnp.add, total, grads_and_losses), None
 
@@ -37,7 +40,7 @@ def train_step(params, momentum, history, step, batch):
     return params, momentum, history, losses.sum() / MICROBATCHES
 
 
-def main():
+def main() -> None:
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
     everywhere, by_rows = NamedSharding(mesh, P()), NamedSharding(mesh, P(None, "data"))
     state = jax.jit(init, out_shardings=everywhere)(jax.random.key(0))

@@ -63,7 +63,7 @@ def _intermediates(cx: Context, fates: Fates) -> list[str]:
     returned = {result.value for result in cx.results}
     sentences = []
     for op in cx.flow.ops:
-        if op.primitive not in _NOUNS or not op.source or "transpose(" in op.scopes:
+        if op.primitive not in _NOUNS or not op.source or op.in_backward_pass:
             continue
         if op.outputs[0] in returned or 4 * op.outputs[0].bytes < largest:
             continue

@@ -74,7 +74,7 @@ def analyse(traced: Traced, lowered: Lowered, compiled: Compiled, target: Target
     copies = tuple(one.copy for one in copied)
     outputs, lost = donation.outputs(cx), donation.unused_donations(cx)
     fates, constants = lines.find_fates(cx), lines.find_constants(cx)
-    held = memory.held_at_peak(cx)
+    held = memory.held_at_peak(cx, exchanges)
     findings = [
         *([crowding.out_of_memory(cx, held, name)] if fits is False else []),
         *copying.copy_findings(cx, copied),
@@ -107,34 +107,28 @@ def analyse(traced: Traced, lowered: Lowered, compiled: Compiled, target: Target
 
 
 def _context(traced: Traced, lowered: Lowered, compiled: Compiled, capacity: int | None) -> Context:
-    if compiled.dump:
-        dump = parse("Dump", compiled.dump)
-        module, assignment = dump.module, dump.assignment
-    else:
-        module, assignment = (
-            parse("Module", compiled.module),
-            parse("Assignment", compiled.assignment),
-        )
-    graph, flow = flatten(module), lowered.flow
-    arrays = dict(zip(lowered.parameters, graph.parameters, strict=True))
+    dump = parse("Dump", compiled.dump)
+    graph, flow = flatten(dump.module), lowered.flow
+    arrays = dict(zip(lowered.parameters, graph.parameters, strict=False))
     described = zip(traced.argument_paths, flow.arguments, traced.donated, strict=True)
     arguments = [
         Argument(n, path, value, donated, arrays.get(n))
         for n, (path, value, donated) in enumerate(described)
     ]
+    argument_of: dict[Any, Argument] = {
+        argument.array: argument for argument in arguments if argument.array
+    }
     results = []
     for n, (path, value) in enumerate(zip(traced.result_paths, flow.results, strict=True)):
         place = lowered.leading_results + n
-        donor = lowered.parameters[graph.donations[place]] if place in graph.donations else None
-        results.append(
-            Result(path, value, graph.results[place], None if donor is None else arguments[donor])
-        )
+        donor = graph.parameters[graph.donations[place]] if place in graph.donations else None
+        results.append(Result(path, value, graph.results[place], argument_of.get(donor)))
     return Context(
         traced=traced,
         flow=flow,
         graph=graph,
-        buffers=read_buffers(assignment, compiled.platform),
-        origin=Origins(module, flow),
+        buffers=read_buffers(dump.assignment, compiled.platform),
+        origin=Origins(dump.module, flow),
         arguments=arguments,
         results=results,
         meshes=lowered.meshes,

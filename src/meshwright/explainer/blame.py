@@ -10,33 +10,40 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshwright._jax.tagging import CROSSING, Op, Value
+from meshwright._jax.tagging import CONSTRAINTS, CROSSING, Op, Value, is_fully_manual
 from meshwright.explainer.context import Context, size_of
 from meshwright.explainer.origins import Origin, origin_of
 from meshwright.explainer.walks import downstream, maker, moves, readers, renames
 from meshwright.hlo.graph import COLLECTIVES, Array, Node
 
 REDUCTIONS = frozenset({"all-reduce", "reduce-scatter"})
-CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
-_WRITTEN_OUT = (
-    "psum", "pmax", "pmin", "all_gather", "all_to_all", "ragged_all_to_all", "ppermute",
-    "reduce_scatter", "pbroadcast", "unreduced_",
-)  # fmt: skip
+_WRITTEN_OUT = {
+    "all-reduce": ("psum", "pmax", "pmin", "unreduced_psum", "reduce_scatter", "unreduced_reduce"),
+    "reduce-scatter": ("reduce_scatter", "unreduced_reduce_scatter", "psum"),
+    "all-gather": ("all_gather",),
+    "all-to-all": ("all_to_all",),
+    "ragged-all-to-all": ("ragged_all_to_all",),
+    "collective-permute": ("ppermute",),
+    "collective-broadcast": ("pbroadcast",),
+}
 # These shift elements between neighbouring shards by themselves.
 _SHIFTS = frozenset(
     {"slice", "pad", "concatenate", "rev", "split", "dynamic_slice", "dynamic_update_slice"}
     | {"conv_general_dilated", "dot_general", "select_and_scatter_add"}
 )
-_REGROUPS = frozenset({"reshape", "gather", "scatter", "scatter-add", "fft", "sort"})
+_REGROUPS = frozenset({"reshape", "gather", "scatter", "scatter-add", "fft", "sort", "top_k"})
 # These accept any layout, and hand on the demands of what follows.
-_ANY_LAYOUT = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter not
-    or pow pvary real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square squeeze stop_gradient sub tan tanh transpose
-    xor broadcast_in_dim optimization_barrier""".split()
-) | {CROSSING}
+_ANY_LAYOUT = frozenset({
+    "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh",
+    "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh",
+    "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge",
+    "gt", "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt",
+    "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or", "pow", "pvary", "real",
+    "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square",
+    "squeeze", "stop_gradient", "sub", "tan", "tanh", "transpose", "xor", "broadcast_in_dim",
+    "optimization_barrier", CROSSING,
+})  # fmt: skip
 _REACH = 64
 
 
@@ -58,7 +65,7 @@ def cause_of(cx: Context, node: Node) -> Cause:
     own = cx.origin(node)
     piece = max(range(len(node.outputs)), key=lambda n: node.outputs[n].shape.bytes)
     result = node.outputs[piece]
-    if own.primitive.startswith(_WRITTEN_OUT):
+    if own.primitive.startswith(_WRITTEN_OUT.get(node.opcode, ())):
         return Cause(own, True, result)
     if node.opcode in REDUCTIONS:
         return Cause(_summer(cx, node, own, piece), False, result)
@@ -90,38 +97,91 @@ def _sums(op: Op) -> bool:
 def _needer(
     cx: Context, node: Node, own: Origin, result: Array, found: list[Node], reader: Node | None
 ) -> tuple[Origin, bool]:
-    ops = [op for n in found if (op := cx.origin(n).op)]
-    shifted = own.primitive in _SHIFTS or own.primitive.startswith(("reduce_window", "cum"))
-    if node.opcode == "collective-permute" and shifted:
-        return own, False
-    if node.opcode != "all-gather" and own.primitive in _REGROUPS:
-        return own, False
-    if own.op in ops and own.primitive not in _ANY_LAYOUT | CONSTRAINTS:
+    """What needs the exchanged data, and whether it asks for that layout in so many words."""
+    if _is_own_doing(node, own, [cx.origin(n).op for n in found]):
         return own, False
     first = cx.origin(reader).op if reader else None
-    # Constraints between the producer and the reader, nearest to the reader first.
-    behind = _behind(first, _ANY_LAYOUT | CONSTRAINTS) if first else _before_results(cx, own)
-    for op in (first, *behind, own.op):
-        if op and op.primitive in CONSTRAINTS:
-            size = _shard_size(op)
-            if size == _size(node, result) or (size and is_cut_again(result)):
-                return origin_of(op), True
-    if first is None:
-        regrouped = own.primitive in _SHIFTS - {"dot_general"} | _REGROUPS
-        return (own, False) if regrouped else (cx.returns, True)
-    if (region := _manual_region(first)) and region is not _manual_region(own.op):
-        return origin_of(region), True
-    needer = _first_to_insist(first)
+    needer = _first_to_insist(first) if first else None
+    if constraint := _constraint_served(cx, node, own, result, reader, needer):
+        return origin_of(constraint), True
+    if scan := _scan_along_shards(cx, node, result):
+        return origin_of(scan), False
+    for region in (op.inside("shard_map") for op in (first, needer) if op):
+        if region and is_fully_manual(region):
+            return origin_of(region), True  # XLA adds nothing inside, so this is for `in_specs`
     if needer and needer.primitive in CONSTRAINTS:
         return origin_of(needer), True
-    if first.primitive in _ANY_LAYOUT and own.primitive in _REGROUPS:
-        return own, False
+    if first is None and cx.traced.states_result_shardings:
+        return cx.returns, True
+    if unlabelled := _rearranger_behind(first, own.op):
+        return origin_of(unlabelled), False
     return (origin_of(needer), False) if needer else (cx.returns, True)
 
 
-def _size(node: Node, result: Array) -> int:
-    split = node.opcode == "all-to-all" and result.producer is node
-    return sum(array.shape.size for array in node.outputs) if split else result.shape.size
+def _is_own_doing(node: Node, own: Origin, reading: list[Op | None]) -> bool:
+    """Whether XLA's label is right: the operation that it names is under way, not finished."""
+    return (
+        (node.opcode == "collective-permute" and _shifts(own.primitive))
+        or (node.opcode != "all-gather" and own.primitive in _REGROUPS)
+        or (own.op in reading and own.primitive not in _ANY_LAYOUT | CONSTRAINTS)
+    )
+
+
+def _constraint_served(
+    cx: Context, node: Node, own: Origin, result: Array, reader: Node | None, needer: Op | None
+) -> Op | None:
+    """The constraint, between the producer and the first reader, whose layout this produces."""
+    first = cx.origin(reader).op if reader else None
+    if first is None:
+        between = _before_results(cx, own)
+    else:
+        between = _behind(first, _ANY_LAYOUT | CONSTRAINTS, stop=own.op)
+    for op in (first, *between, own.op):
+        if op and op.primitive in CONSTRAINTS and _is_for(cx, op, node, result):
+            # XLA moves a later constraint up past elementwise work, to just behind this one.
+            later = needer if needer and needer.primitive in CONSTRAINTS else op
+            return later if _works_in(reader, later) and not _works_in(reader, op) else op
+    return None
+
+
+def _rearranger_behind(first: Op | None, own: Op | None) -> Op | None:
+    """A reshape, join or cumulative sum may have left no instruction with its label."""
+    if first and first.primitive not in _ANY_LAYOUT:
+        return None
+    last = first or own
+    between = _behind(last, _ANY_LAYOUT, stop=own) if last and last.primitive in _ANY_LAYOUT else ()
+    return next((op for op in (*between, own) if op and _rearranges(op)), None)
+
+
+def _scan_along_shards(cx: Context, node: Node, result: Array) -> Op | None:
+    """The scan that needs all of an array because it steps along a sharded dimension."""
+    if node.opcode != "all-gather":
+        return None
+    for array, user in downstream(result, renames):
+        op = cx.origin(user).op if user and user.opcode == "dynamic-slice" else None
+        if op and op.primitive == "scan" and node.inputs[0].shape.dims[:1] != array.shape.dims[:1]:
+            return op
+    return None
+
+
+def _rearranges(op: Op) -> bool:
+    products = ("dot_general", "conv_general_dilated")
+    return op.primitive not in products and (_shifts(op.primitive) or op.primitive in _REGROUPS)
+
+
+def _shifts(primitive: str) -> bool:
+    return primitive in _SHIFTS or primitive.startswith(("reduce_window", "cum"))
+
+
+def _is_for(cx: Context, constraint: Op, node: Node, result: Array) -> bool:
+    """Whether sizes allow that a collective brings an array into a constraint's layout."""
+    pieces = node.outputs if node.opcode == "all-to-all" else [result]
+    shard, whole = _shard_shape(constraint), size_of(constraint.outputs[0])
+    if shard is None:
+        return False
+    if node.opcode == "all-gather" and whole > cx.devices * max(a.shape.size for a in node.inputs):
+        return False
+    return math.prod(shard) == sum(a.shape.size for a in pieces) or is_cut_again(result)
 
 
 def _end_of_chain(array: Array) -> Array:
@@ -159,7 +219,7 @@ def _depends_on_device(index: Array) -> bool:
     return False
 
 
-def _behind(op: Op, passed: frozenset[str]) -> Iterator[Op]:
+def _behind(op: Op, passed: frozenset[str], stop: Op | None = None) -> Iterator[Op]:
     """The traced operations that feed `op`, nearest first, looking through those in `passed`."""
     queue, seen = deque([op]), {op}
     while queue and len(seen) < _REACH:
@@ -167,7 +227,7 @@ def _behind(op: Op, passed: frozenset[str]) -> Iterator[Op]:
             if (before := value.producer) and before not in seen and value.shape:
                 seen.add(before)
                 yield before
-                if before.primitive in passed:
+                if before.primitive in passed and before is not stop:
                     queue.append(before)
 
 
@@ -202,18 +262,21 @@ def _has_own_layout(value: Value) -> bool:
     return size_of(value) > 1 and made not in ("broadcast_in_dim", "iota")
 
 
-def _manual_region(op: Op | None) -> Op | None:
-    while op and op.primitive != "shard_map":
-        op = op.parent
-    return op
+def _works_in(reader: Node | None, constraint: Op) -> bool:
+    """Whether a compiled operation's result has the shape of a constraint's shards."""
+    shard = _shard_shape(constraint)
+    if reader is None or shard is None:
+        return False
+    return [n for n in reader.outputs[0].shape.dims if n > 1] == [n for n in shard if n > 1]
 
 
-def _shard_size(constraint: Op) -> int | None:
-    """The elements on each device that a constraint asks for."""
-    params = constraint.params
+def _shard_shape(constraint: Op) -> list[int] | None:
+    """The shape on each device that a constraint asks for."""
+    params, shape = constraint.params, list(constraint.outputs[0].shape)
     sharding = params.get("sharding") or params.get("dst_sharding") or params["devices"][0]
     if not hasattr(sharding, "spec"):
         return None
-    axes = [a for part in sharding.spec for a in (part if isinstance(part, tuple) else (part,))]
-    ways = math.prod(sharding.mesh.shape[axis] for axis in axes if isinstance(axis, str))
-    return size_of(constraint.outputs[0]) // ways
+    for dim, part in enumerate(sharding.spec):
+        axes = part if isinstance(part, tuple) else (part,)
+        shape[dim] //= math.prod(sharding.mesh.shape[a] for a in axes if isinstance(a, str))
+    return shape

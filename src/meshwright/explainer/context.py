@@ -66,9 +66,14 @@ class Context:
     def reserved_bytes(self) -> int:
         return sum(self.buffers.pools.values())
 
+    @property
+    def room(self) -> int:
+        """The memory against which a size is judged: the chip's, or else a small chip's."""
+        return self.capacity or 16 * 2**30
+
     @cached_property
     def trains(self) -> bool:
-        return any("transpose(" in op.scopes for op in self.flow.ops)
+        return any(op.in_backward_pass for op in self.flow.ops)
 
     @cached_property
     def traffic(self) -> int:
@@ -123,7 +128,7 @@ def _return_line(defined_at: Source | None, flow: Flow) -> Source | None:
     for function in ast.walk(tree):
         if not isinstance(function, ast.FunctionDef):
             continue
-        if min(n.lineno for n in (function, *function.decorator_list)) != defined_at.line:
+        if min([function.lineno, *(d.lineno for d in function.decorator_list)]) != defined_at.line:
             continue
         span = range(function.lineno, (function.end_lineno or 0) + 1)
         outermost = (op.stack[-1] for op in flow.ops if op.stack)

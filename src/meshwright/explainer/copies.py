@@ -52,14 +52,17 @@ def find_copies(cx: Context, exchanges: list[Exchange]) -> list[Copying]:
     # In a small program, a copy that answers "view or copy?" counts if it is large beside the rest.
     largest = max((array.shape.bytes for array in cx.graph.parameters), default=0)
     least = min(LARGE, max(_SMALLEST, largest // 2))
-    moves = [move for move in find_moves(cx) if move.after.shape.bytes >= least]
-    found = map(_Judge(cx, moves, exchanges).explain, moves)
+    lineage = Lineage(cx)
+    moves = [move for move in find_moves(cx, lineage) if move.after.shape.bytes >= least]
+    found = map(_Judge(cx, lineage, moves, exchanges).explain, moves)
     return [one for one in found if one.copy.bytes >= LARGE or one.copy.reason in _TELLING]
 
 
 class _Judge:
-    def __init__(self, cx: Context, moves: list[Move], exchanges: list[Exchange]) -> None:
-        self.cx, self.lineage = cx, Lineage(cx)
+    def __init__(
+        self, cx: Context, lineage: Lineage, moves: list[Move], exchanges: list[Exchange]
+    ) -> None:
+        self.cx, self.lineage = cx, lineage
         self.causes = {exchange.node: exchange.cause.origin for exchange in exchanges}
         self.heir = {result.written_into: result for result in cx.results if result.written_into}
         going_in: set[Argument | None] = set()
@@ -174,7 +177,7 @@ class _Judge:
         reached = (array.producer for array, _ in downstream(move.after, renames))
         entered = next((self.cx.origin(node) for node in reached if node.opcode == CARRY), None)
         loop = self.loop_around(move) or entered
-        return loop and Verdict("internal" if loop.exact else "loop-carry", loop)
+        return Verdict("internal" if loop.exact else "loop-carry", loop) if loop else None
 
     def loop_around(self, move: Move) -> Origin | None:
         scope = move.after.producer.scope.innermost_loop
@@ -204,18 +207,18 @@ class _Judge:
         """What else needs the contents that `write` replaces."""
         cx, own, found = self.cx, self.cx.origin(write), {}
         for old in upstream(write.inputs[0], _within_a_trip):
-            for array, user in downstream(old, _within_a_trip):
+            for array, user in downstream(old, lambda n: _within_a_trip(n) and n.opcode != EXIT):
                 if user is None and array in cx.result_of:
                     found[cx.returns.source] = cx.returns
                 elif (
                     user
-                    and user.opcode != CARRY
+                    and user.opcode not in (CARRY, EXIT)
                     and (user.kernel or user) is not (write.kernel or write)
                 ):
                     origin = self.reader(user, own)
-                    if origin.source and origin.op is not own.op:
+                    if origin.exact and origin.op is not own.op:
                         found[origin.source] = origin
-        return tuple(found.values())
+        return tuple(sorted(found.values(), key=lambda origin: origin is not cx.returns))
 
     def reader(self, node: Node, write: Origin) -> Origin:
         """XLA drops the label of a slice that it merges, but the traced program still has it."""

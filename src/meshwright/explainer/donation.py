@@ -30,13 +30,15 @@ def unused_donations(cx: Context) -> tuple[UnusedDonation, ...]:
         reason, why, source = _why_lost(cx, argument, result)
         size = local_bytes(argument, result)
         found.append(
-            UnusedDonation(argument.path, reason, why, size, result and result.path, source)
+            UnusedDonation(
+                argument.path, reason, why, size, result.path if result else None, source
+            )
         )
     return tuple(found)
 
 
 def pair_with_new_results(cx: Context, arguments: list[Argument]) -> dict[Argument, Result]:
-    """For each argument, a newly allocated result of its shape: of its dtype too, if there is one."""
+    """For each argument, a new result of its shape: of its dtype too, if there is one."""
     free: dict[tuple[int, ...], list[Result]] = defaultdict(list)
     for result in cx.results:
         if result.written_into is None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from meshwright._jax.tagging import CROSSING, Op
+from meshwright._jax.tagging import CONSTRAINTS, CROSSING, Op, Value
 from meshwright.explainer.context import LARGE, Context, type_of
 from meshwright.explainer.report import Constant, Line, LineStatus
 from meshwright.hlo.graph import CARRY, CONTEXT, EXIT, STORE, Node
@@ -51,13 +51,17 @@ def find_fates(cx: Context) -> Fates:
             store(op, size)
     # A result is in memory, whichever label XLA left on the kernel that writes it.
     for result in cx.results:
-        store(result.value.producer, result.array.shape.bytes)
+        made = result.value.producer
+        while made and made.primitive in CONSTRAINTS:
+            made = made.inputs[0].producer
+        store(made, result.array.shape.bytes)
     return fates
 
 
 def _writers(cx: Context, store: Node) -> list[Op]:
     """The operation whose result a fusion writes, and the reshapes that follow it there."""
-    array, found = store.inputs[0], []
+    array = store.inputs[0]
+    found: list[Op] = []
     while not array.stored:
         node = array.producer
         op = cx.origin(node).op
@@ -76,16 +80,10 @@ def find_lines(cx: Context, fates: Fates) -> tuple[Line, ...]:
             by_line[op.source].append(op)
     returned = {result.value for result in cx.results}
     lines = []
-    for source, ops in sorted(by_line.items()):
+    for source, all_ops in sorted(by_line.items()):
         # Under differentiation a line also stands for its backward pass, which is not its result.
-        forward = [op for op in ops if "transpose(" not in op.scopes]
-        last = [
-            op
-            for op in forward or ops
-            for value in op.outputs
-            if value in returned
-            or any(u.source != source or u.primitive == CROSSING for u in value.users)
-        ]
+        ops = [op for op in all_ops if not op.in_backward_pass] or all_ops
+        last = [op for op in ops if any(v in returned or _leaves(v, source) for v in op.outputs)]
         statuses = {_status(fates, op, source) for op in last}
         stored = dict.fromkeys(op.primitive for op in ops if op in fates.stored)
         fused = dict.fromkeys(op.primitive for op in ops if fates.status(op) == "fused")
@@ -101,16 +99,20 @@ def find_lines(cx: Context, fates: Fates) -> tuple[Line, ...]:
     return tuple(lines)
 
 
-def _status(fates: Fates, op: Op, source: Source) -> LineStatus:
-    """A line often ends in a cast, squeeze or constraint that XLA drops: look behind it."""
-    while fates.status(op) in ("removed", "view"):
-        before = op.inputs[0].producer if op.inputs else None
-        if before is None or before.source != source or before.primitive == CROSSING:
-            break
-        if fates.status(op) == "view" and fates.status(before) == "removed":
-            break
-        op = before
-    return fates.status(op)
+def _leaves(value: Value, source: Source) -> bool:
+    return any(user.source != source or user.primitive == CROSSING for user in value.users)
+
+
+def _status(fates: Fates, last: Op, source: Source) -> LineStatus:
+    """A line often ends in a cast, reshape or constraint that XLA drops: look behind it."""
+    op: Op | None = last
+    status: LineStatus = "removed"
+    while op and op.source == source and op.primitive != CROSSING:
+        if (found := fates.status(op)) in ("stored", "fused"):
+            return found
+        status = "view" if found == "view" else status
+        op = op.inputs[0].producer if op.inputs else None
+    return status
 
 
 def find_constants(cx: Context) -> tuple[Constant, ...]:

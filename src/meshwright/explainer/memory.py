@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from meshwright.explainer.collectives import Exchange
 from meshwright.explainer.context import Context
 from meshwright.explainer.origins import UNKNOWN, Origin
 from meshwright.explainer.report import Buffer, BufferKind, Memory
-from meshwright.explainer.walks import downstream, maker, renames
+from meshwright.explainer.walks import downstream, maker, readers, renames, upstream
 from meshwright.hlo.buffers import Slot, temporaries_at_peak
-from meshwright.hlo.graph import CARRY, Array
+from meshwright.hlo.graph import CARRY, Array, Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,13 +20,14 @@ class Held:
     origin: Origin
 
 
-def held_at_peak(cx: Context) -> list[Held]:
+def held_at_peak(cx: Context, exchanges: list[Exchange]) -> list[Held]:
     """Arguments, results and constants have their room for the whole call. Temporaries share it."""
     held = []
+    causes = {exchange.node: exchange.cause.origin for exchange in exchanges}
 
     def hold(kind: BufferKind, array: Array, slot: Slot | None, path: str | None) -> None:
         if slot and slot.pool == kind:
-            origin = UNKNOWN if kind == "argument" else _filler(cx, array)
+            origin = UNKNOWN if kind == "argument" else _filler(cx, array, causes)
             padding = max(0, slot.bytes - array.shape.bytes)
             buffer = Buffer(kind, str(array.shape), slot.bytes, padding, path, origin.source)
             held.append(Held(buffer, array, origin))
@@ -43,14 +45,19 @@ def held_at_peak(cx: Context) -> list[Held]:
     return sorted(held, key=lambda one: -one.buffer.bytes)
 
 
-def _filler(cx: Context, array: Array) -> Origin:
-    """A buffer that starts blank belongs to the line that fills it in a loop."""
+def _filler(cx: Context, array: Array, causes: dict[Node, Origin]) -> Origin:
+    """The line that a buffer is there for."""
+    for before in upstream(array, renames):
+        if before.producer in causes:
+            return causes[before.producer]
     origin = maker(cx, array)
+    # One that starts blank belongs to the line that fills it in a loop.
     if not origin.exact or origin.primitive in ("broadcast_in_dim", "empty"):
         for reached, _ in downstream(array, renames):
             if reached.producer.opcode == CARRY and (filler := maker(cx, reached)).exact:
                 return filler
-    return origin
+    after = () if origin.source else readers(cx, array)
+    return cx.origin(after[0]) if after else origin
 
 
 def summarise(cx: Context, held: list[Held]) -> Memory:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshwright.explainer.context import Context
-from meshwright.explainer.walks import UPDATES
+from meshwright.explainer.walks import UPDATES, Lineage
 from meshwright.hlo.graph import CONTEXT, STORE, Array, Node
 
 _REORDERS = frozenset({"copy", "transpose", "reshape"})
@@ -22,21 +22,31 @@ class Move:
     update: Node | None = None
 
 
-def find_moves(cx: Context) -> Iterator[Move]:
+def find_moves(cx: Context, lineage: Lineage) -> list[Move]:
+    moves = list(_all_moves(cx))
+    # A TPU stages arrays in on-chip memory. That is a copy only if one returns to another buffer.
+    displaced = {
+        root
+        for move in moves
+        if move.before.shape.space != 0 == move.after.shape.space
+        and cx.buffers.slot(root := lineage.root(move.before)) != cx.buffers.slot(move.after)
+    }
+    kept = []
+    for move in moves:
+        if move.reordered or move.update or move.before.shape.space == move.after.shape.space:
+            kept.append(move)
+        elif move.before.owner in displaced and move.before.shape.space == 0:
+            displaced.remove(move.before.owner)
+            kept.append(move)
+    return kept
+
+
+def _all_moves(cx: Context) -> Iterator[Move]:
     for node in cx.graph.nodes:
-        if node.opcode == STORE:
-            move = _fused_copy(node) or _rewrite(cx, node)
-        elif node.opcode in _REORDERS and node.kernel is None:
-            move = Move(node.inputs[0], node.outputs[0], _reorders(node))
-        else:
-            continue
-        # Staging an array in a TPU's on-chip memory, or offloading it, is not a copy of it.
-        if move and (move.reordered or move.update or _in_one_space(move)):
+        if node.opcode == STORE and (move := _fused_copy(node) or _rewrite(cx, node)):
             yield move
-
-
-def _in_one_space(move: Move) -> bool:
-    return move.before.shape.space == move.after.shape.space
+        elif node.opcode in _REORDERS and node.kernel is None:
+            yield Move(node.inputs[0], node.outputs[0], _reorders(node))
 
 
 def _reorders(node: Node) -> bool:

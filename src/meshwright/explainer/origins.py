@@ -1,6 +1,5 @@
 """From a compiled operation back to the line that it came from."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +36,7 @@ UNKNOWN = Origin(())
 
 
 def origin_of(op: Op) -> Origin:
-    return Origin(op.stack, _phase(op.scopes), op)
+    return Origin(op.stack, _phase(op), op)
 
 
 def at_line(source: Source | None) -> Origin:
@@ -52,10 +51,7 @@ class Origins:
         self._known: dict[tuple[str, int], Origin] = {}
 
     def __call__(self, node: Node) -> Origin:
-        return self.of_instruction(node.proto)
-
-    def of_instruction(self, proto: Any) -> Origin:
-        key = name, frame = proto.metadata.op_name, proto.metadata.frame_id
+        key = name, frame = node.proto.metadata.op_name, node.proto.metadata.frame_id
         if key not in self._known:
             if op := self._flow.op_named(name):
                 self._known[key] = origin_of(op)
@@ -64,7 +60,7 @@ class Origins:
         return self._known[key]
 
 
-def _phase(scopes: str) -> Phase:
-    if "rematted_computation" in scopes:
+def _phase(op: Op) -> Phase:
+    if "rematted_computation" in op.scopes:
         return "recompute"
-    return "backward" if re.search(r"\btranspose\(", scopes) else "forward"
+    return "backward" if op.in_backward_pass else "forward"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from meshwright.hlo.graph import Array, Graph, Position
+from meshwright.model.errors import MeshwrightError
 
 Pool = Literal["argument", "output", "constant", "temporary"]
 
@@ -32,6 +33,11 @@ class Buffers:
 
 
 def read_buffers(assignment: Any, platform: str) -> Buffers:
+    if not assignment.allocations:
+        raise MeshwrightError(
+            "the compiler did not say where it puts the program's buffers",
+            "this JAX release may be newer than meshwright knows; upgrade meshwright",
+        )
     positions = {
         buffer.id: (buffer.defined_at.instruction_id, tuple(buffer.defined_at.index))
         for buffer in assignment.buffers
@@ -49,7 +55,7 @@ def read_buffers(assignment: Any, platform: str) -> Buffers:
 
 
 def in_main_memory(space: int, platform: str) -> bool:
-    """TPU's other spaces are on the chip or the host. GPU's are pools of HBM, but for the host's."""
+    """TPU's other spaces are on the chip or the host. GPU's are in HBM, but for the host's 5."""
     return space == 0 if platform == "tpu" else space != 5
 
 
@@ -87,7 +93,24 @@ def temporaries_at_peak(graph: Graph, buffers: Buffers) -> list[tuple[Array, Slo
         [pair for pair in sharers if pair[0].producer.time <= peak <= _end(pair[0])]
         for sharers in by_start.values()
     )
-    return [pairs[-1] for pairs in alive if pairs]
+    return _without_overwritten([pairs[-1] for pairs in alive if pairs])
+
+
+def _without_overwritten(alive: list[tuple[Array, Slot]]) -> list[tuple[Array, Slot]]:
+    """A loop variable counts as alive all through its loop, but XLA may lend out its room."""
+    kept: list[tuple[Array, Slot]] = []
+    for array, slot in sorted(alive, key=lambda pair: (pair[1].allocation, pair[1].offset)):
+        while (
+            kept and _overlap(kept[-1][1], slot) and kept[-1][0].producer.time < array.producer.time
+        ):
+            kept.pop()
+        if not (kept and _overlap(kept[-1][1], slot)):
+            kept.append((array, slot))
+    return kept
+
+
+def _overlap(lower: Slot, upper: Slot) -> bool:
+    return lower.allocation == upper.allocation and upper.offset < lower.offset + lower.bytes
 
 
 def _end(array: Array) -> int:

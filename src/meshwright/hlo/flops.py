@@ -54,6 +54,6 @@ def _convolution(node: Node) -> int:
         spread, met = window.base_dilation, 0
         for tap in range(window.size):
             at = starts + tap * window.dilation
-            met += np.count_nonzero((at >= 0) & (at < image[before] * spread) & (at % spread == 0))
-        total *= int(met)
+            met += int(((at >= 0) & (at < image[before] * spread) & (at % spread == 0)).sum())
+        total *= met
     return total

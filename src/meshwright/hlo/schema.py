@@ -12,6 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 # "name:type:number", with * after a repeated type.
 _MESSAGES = {
     "Dump": "module:Module:1 assignment:Assignment:3",
+    "UnparsedDump": "module:bytes:1 assignment:bytes:3",
     "Module": """name:string:1 computations:Computation*:3 entry_id:int64:6 schedule:Schedule:7
         aliases:Aliases:8 frames:Frames:17 payloads:bytes*:22""",
     "Computation": "name:string:1 instructions:Instruction*:2 id:int64:5 root_id:int64:6",
@@ -86,5 +87,13 @@ _POOL = _build()
 
 def parse(message: str, data: bytes) -> Any:
     """`data` as the message of that name."""
-    descriptor = _POOL.FindMessageTypeByName(f"hlo.{message}")
-    return message_factory.GetMessageClass(descriptor).FromString(data)
+    return _class(message).FromString(data)
+
+
+def join_dump(module: bytes, assignment: bytes) -> bytes:
+    """A serialized module and buffer assignment, as XLA would dump them together."""
+    return _class("UnparsedDump")(module=module, assignment=assignment).SerializeToString()
+
+
+def _class(message: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"hlo.{message}"))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 TUPLE = 13
+# By JAX's names, which are the user's.
 _TYPES = {
-    1: "pred", 30: "s1", 26: "s2", 21: "s4", 2: "s8", 3: "s16", 4: "s32", 5: "s64",
+    1: "bool", 30: "i1", 26: "i2", 21: "i4", 2: "i8", 3: "i16", 4: "i32", 5: "i64",
     31: "u1", 27: "u2", 22: "u4", 6: "u8", 7: "u16", 8: "u32", 9: "u64",
     10: "f16", 16: "bf16", 11: "f32", 12: "f64", 15: "c64", 18: "c128",
     19: "f8e5m2", 28: "f8e4m3", 20: "f8e4m3fn", 23: "f8e4m3b11fnuz", 29: "f8e3m4",
@@ -47,7 +48,7 @@ def read_shape(proto: Any) -> Any:
         raise ValueError(f"XLA has an element type ({proto.element_type}) unknown to meshwright")
     dtype, dims, layout = _TYPES[proto.element_type], tuple(proto.dimensions), proto.layout
     width = re.search(r"\d+", dtype)
-    bits = layout.element_bits or (max(8, int(width[0])) if width else 8 * (dtype == "pred"))
+    bits = layout.element_bits or (max(8, int(width[0])) if width else 8 * (dtype == "bool"))
     return Shape(
         dtype=dtype,
         dims=dims,

@@ -44,7 +44,7 @@ def summary(report: Report) -> Group:
         f", mesh {mesh}" if mesh else "",
         (f", compiled by {report.compiler}", "dim"),
     )
-    rows = {
+    rows: dict[str, Text | str] = {
         "Memory": _memory(report),
         "Copies": _copy_total(report.copies),
         "Network": _network_total(report.collectives),
@@ -109,9 +109,11 @@ def _outputs(report: Report, limit: int | None) -> Iterator[RenderableType]:
         return [output.path, output.shape, format_bytes(output.bytes), into]
 
     outputs = list(report.outputs)
+    title = "Results"
     if limit and len(outputs) > limit:
-        outputs.sort(key=lambda output: (output.buffer != "new", -output.bytes))
-    return _table("Results", ["path", "type", ">a device", "buffer"], outputs, row, limit)
+        title = "Results in new buffers"
+        outputs = sorted((o for o in outputs if o.buffer == "new"), key=lambda o: -o.bytes)
+    return _table(title, ["path", "type", ">a device", "buffer"], outputs, row, limit)
 
 
 def _copies(report: Report, limit: int | None) -> Iterator[RenderableType]:
@@ -181,8 +183,12 @@ def _table(
     for column in columns:
         figures = column.startswith(">")
         wraps = column in ("path", "array", "from", "buffer", "code")
-        justify = "right" if figures else "left"
-        table.add_column(column.lstrip(">"), justify=justify, no_wrap=not wraps, overflow="fold")
+        table.add_column(
+            column.lstrip(">"),
+            justify="right" if figures else "left",
+            no_wrap=not wraps,
+            overflow="fold",
+        )
     for item in items[:limit]:
         table.add_row(*map(Text, row(item)))
     yield from ("", Text(title, "bold"), table)

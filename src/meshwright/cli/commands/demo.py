@@ -16,18 +16,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from meshwright.capture.session import capture
+    from meshwright.explainer.api import explain_program
     from meshwright.hardware.target import parse_target
     from meshwright.render.report import summary
     from meshwright.render.terminal import finding_view, show
 
     target = parse_target(TARGET)
 
-    def analyse(program: object) -> object:
-        from meshwright.explainer.api import explain_program
-
-        return explain_program(program, target)
-
-    report = capture(str(SCRIPT), analyse, target=target).result
+    report = capture(str(SCRIPT), lambda call: explain_program(call, target), target=target).result
     show(summary(report))
     for finding in report.findings:
         if finding.severity != "note":

@@ -84,15 +84,15 @@ def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
                 ), (f"{donate} on `{cx.traced.name}`")
             return (why,), donate
         case "old-value-needed":
-            lines = ", ".join(place(other.source, here) for other in first.verdict.others[:3])
+            lines = place(first.verdict.others[0].source, here)
             if first.verdict.others[0] is cx.returns:
                 why = f"{lines} returns the old value too, so this write cannot happen in place"
                 return (
                     why,
                 ), "return only the updated array, or only the part of the old one you need"
             return (f"{lines} reads the old value, so this write cannot happen in place",), (
-                "read from the updated array instead, or make this write depend on the read: "
-                "old, x = jax.lax.optimization_barrier((old, x))"
+                "read from the updated array instead, or try making this write wait for the read: "
+                "`old, x = jax.lax.optimization_barrier((old, x))`"
             )
         case "crossed":
             why = "donated arguments are paired with results in order, and these are out of order"

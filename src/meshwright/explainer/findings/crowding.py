@@ -9,6 +9,7 @@ from meshwright.explainer.memory import Held
 from meshwright.explainer.walks import downstream, moves, upstream
 from meshwright.hlo.graph import COLLECTIVES
 from meshwright.model.finding import Finding
+from meshwright.model.source import Source
 from meshwright.model.units import format_bytes, plural
 
 _MIB = 2**20
@@ -57,7 +58,10 @@ def _describe(cx: Context, group: list[Held]) -> str:
     whole = ", whole on every device" if _is_replicated(cx, group[0]) else ""
     padded = 4 * first.padding_bytes > first.bytes
     padding = f", {format_bytes(first.padding_bytes)} of it padding" if padded else ""
-    return f"{size} from {first.source or 'no known line'}: {first.shape}{more}{whole}{padding}"
+    phase = " (backward pass)" if group[0].origin.phase == "backward" else ""
+    return (
+        f"{size} from {first.source or 'no known line'}{phase}: {first.shape}{more}{whole}{padding}"
+    )
 
 
 def replicated(cx: Context, held: list[Held]) -> Iterator[Finding]:
@@ -68,12 +72,12 @@ def replicated(cx: Context, held: list[Held]) -> Iterator[Finding]:
             continue
         if first.kind == "argument":
             subject = names(one.buffer.path or "a closed-over array" for one in group)
-            fix = "shard the largest of them along a mesh axis, as fully sharded data parallelism does"
+            fix = "shard the largest along a mesh axis, as fully sharded data parallelism does"
             # Data parallelism replicates its state by design, which is a fault only once it crowds.
-            serious = first.bytes >= _HEAVY or total >= _OF_THE_CHIP * (cx.capacity or 64 * _HEAVY)
+            serious = first.bytes >= _HEAVY or total >= _OF_THE_CHIP * cx.room
         else:
             subject = first.shape + (f" and {plural(len(group) - 1, 'other')}" if group[1:] else "")
-            fix = "constrain it, or the array it is computed from, with jax.lax.with_sharding_constraint"
+            fix = "constrain it, or its inputs, with jax.lax.with_sharding_constraint"
             serious = first.bytes >= _HEAVY // 4
         yield Finding(
             code="large-replicated",
@@ -82,7 +86,7 @@ def replicated(cx: Context, held: list[Held]) -> Iterator[Finding]:
             message=f"every device holds all of {subject} ({format_bytes(total)})",
             fix=fix,
             details=(
-                f"split over {cx.devices} devices, that would be {format_bytes(total / cx.devices)}",
+                f"split {cx.devices} ways, that would be {format_bytes(total / cx.devices)}",
                 *called_from(one.origin for one in group),
             ),
             cost_bytes=total,
@@ -95,12 +99,12 @@ def idle_devices(cx: Context, target: str, size: int) -> Iterator[Finding]:
             code="single-device",
             severity="note",
             source=None,
-            message=f"the program is not sharded, so it runs on 1 of the {size} devices of {target}",
+            message=f"nothing is sharded, so the program uses 1 of the {size} devices of {target}",
             fix="give the arguments a NamedSharding on a mesh of that size",
         )
 
 
-def _first_use(cx: Context, one: Held) -> object:
+def _first_use(cx: Context, one: Held) -> Source | None:
     argument = cx.argument_of.get(one.array)
     users = argument.value.users if argument else []
     return users[0].source if users else cx.traced.defined_at
@@ -119,14 +123,11 @@ def _is_replicated(cx: Context, one: Held) -> bool:
         or any(size_of(v) == array.shape.size for v in op.outputs) is False
     ):
         return False
-    parent = op.parent
-    while parent and parent.primitive != "shard_map":
-        parent = parent.parent
     # Gathered arrays have findings of their own, and partial sums only look whole.
     made = (before.producer for before in upstream(array, moves))
     used = (user for _, user in downstream(array, moves) if user)
     return not (
-        parent
+        op.inside("shard_map")
         or any(node.opcode in COLLECTIVES | {"parameter"} for node in made)
         or any(node.opcode in REDUCTIONS for node in used)
     )

@@ -12,15 +12,18 @@ from meshwright.model.finding import Finding, Severity
 from meshwright.model.units import format_bytes
 
 _MATTERS = 0.02  # of the memory reserved, or of the bytes that a call touches
+_OF_THE_CHIP = 0.25
 _SMALLEST = 1024
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _LOCAL_FIXES = {
     "sort": "sort along a dimension that is not sharded, or sort each shard inside jax.shard_map",
-    "top_k": "take the top k of each shard inside jax.shard_map, then the top k of those",
+    "top_k": "take each shard's top k inside jax.shard_map, and, if the last dimension is "
+    "sharded, the top k of those",
     "fft": "keep the transformed dimension unsharded, and wrap the transform in jax.shard_map",
     "gather": "shard the table along a dimension that is not indexed, or look up inside "
     "jax.shard_map and psum the results",
     "dynamic_slice": "slice along a dimension that is not sharded",
+    "scan": "a scan steps along its inputs' first dimension: shard another, or use jax.vmap",
     "reshape": "shard the outermost of the dimensions that this reshape merges or splits",
 }
 _ANY_FIX = (
@@ -31,6 +34,10 @@ _ANY_FIX = (
 
 def exchange_findings(cx: Context, exchanges: list[Exchange]) -> Iterator[Finding]:
     judged = [(kind, exchange) for exchange in exchanges if (kind := _judge(cx, exchange))]
+    # Of the collectives that a loop needs, only the costliest is pointed out.
+    needed = [pair for pair in judged if pair[0] == "repeated"]
+    needed.sort(key=lambda pair: -pair[1].collective.wire_bytes * (pair[1].collective.count or 1))
+    judged = [pair for pair in judged if pair[0] != "repeated"] + needed[:1]
     for pairs in grouped(judged, lambda pair: (pair[0], pair[1].collective.source)):
         kind, group = pairs[0][0], [exchange for _, exchange in pairs]
         first = max(group, key=lambda exchange: exchange.collective.result_bytes)
@@ -66,6 +73,8 @@ def _judge(cx: Context, exchange: Exchange) -> str | None:
         return "requested"
     if whole and not _is_shared_work(cx, exchange):
         return "whole"
+    if whole and exchange.collective.result_bytes >= _OF_THE_CHIP * cx.room:
+        return "operand"
     return "repeated" if loop else None
 
 
@@ -111,7 +120,7 @@ def _is_invariant(array: Array, loop: Scope) -> bool:
                 following = following.producer.inputs[0]
             if following.producer is not node:
                 return False
-        elif not moves(node) and node.opcode not in ("constant", "all-gather") or len(seen) > 64:
+        elif (not moves(node) and node.opcode not in ("constant", "all-gather")) or len(seen) > 64:
             return False
         else:
             queue.extend(before for before in node.inputs if before not in seen)
@@ -163,7 +172,8 @@ def _word(
             f"{times(collective.count)} a call",
             f"each device sends {format_bytes(cost)} a call",
         )
-    runs = f"{'an' if collective.kind[0] == 'a' else 'a'} {collective.kind} of {size}{over} runs {often}"
+    article = "an" if collective.kind.startswith("a") else "a"
+    runs = f"{article} {collective.kind} of {size}{over} runs {often}"
     match kind:
         case "rematerialized":
             return (
@@ -179,6 +189,13 @@ def _word(
                 "gathered-whole", "warning", f"{array} is gathered whole onto every device",
                 f"XLA does not split {name} as the array is split{over}, so {sent}",
                 _LOCAL_FIXES.get(name, _ANY_FIX),
+            )  # fmt: skip
+        case "operand":
+            return (
+                "gathered-whole", "warning", f"{array} is gathered whole onto every device",
+                f"the work on it stays divided, but each device must hold all of it, and {sent}",
+                "keep it sharded and move the other operand instead, by constraining this line's "
+                "result along the dimension that it has from this array",
             )  # fmt: skip
         case "requested":
             return (

@@ -1,0 +1,121 @@
+"""The command, in real processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import meshwright as mw
+from tests.programs import needs_tpu
+
+ROOT = Path(__file__).parents[2]
+
+
+def meshwright(*words, cwd=ROOT):
+    return subprocess.run(
+        [sys.executable, "-m", "meshwright", *map(str, words)],
+        capture_output=True, text=True, timeout=300, cwd=cwd, check=False,
+    )  # fmt: skip
+
+
+def test_the_demo_finds_its_three_faults(tmp_path):
+    done = meshwright("demo", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    for code in ("collective-in-loop", "needless-copy", "lost-donation"):
+        assert f"\nwarning[{code}]" in done.stdout
+
+
+def test_help_does_not_import_jax():
+    code = (
+        "import sys, meshwright.cli.main as m; m.build_parser().format_help(); "
+        "assert 'jax' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code], timeout=60, check=False).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
+def test_an_8b_training_script_is_explained_without_its_parameters(tmp_path):
+    command = ["explain", "examples/train_llama.py", "--target", "cpu:64", "--json", tmp_path / "r"]
+    process = subprocess.Popen([sys.executable, "-m", "meshwright", *command], cwd=ROOT)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert os.waitstatus_to_exitcode(status) == 0
+    assert usage.ru_maxrss < 2 * 2**20  # KiB. The parameters alone are 30 GiB.
+    report = mw.Report.load(tmp_path / "r")
+    assert (report.function, report.mesh) == ("train_step", {"fsdp": 64})
+    assert report.memory.argument_bytes == pytest.approx(3 * 4 * 8.03e9 / 64, rel=0.01)
+
+
+@pytest.mark.parametrize("flags", [[], ["--jit-init"]])
+@pytest.mark.parametrize(
+    ("script", "step", "weight"),
+    [
+        ("with_nnx", "train_step", "model.hidden.kernel"),
+        ("with_equinox", "fit", "model.layers[0].weight"),
+    ],
+)
+def test_frameworks_are_captured_with_either_initialisation(tmp_path, script, step, weight, flags):
+    path, saved = f"tests/scripts/{script}.py", tmp_path / "r.json"
+    done = meshwright("explain", path, "--target", "cpu:4", "--json", saved, "--", *flags)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"{step} on cpu:4")
+    assert "the step ran" not in done.stderr
+    sizes = {buffer.path: buffer.bytes for buffer in mw.Report.load(saved).memory.buffers}
+    assert sizes[weight] == 2**36 // 4
+
+
+def test_a_scripts_own_settings_hold_but_not_its_device_count(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import os\n"
+        "os.environ['JAX_ENABLE_X64'] = '1'\n"
+        "os.environ['XLA_FLAGS'] = '--xla_force_host_platform_device_count=2'\n"
+        "import jax\n"
+        "jax.config.update('jax_num_cpu_devices', 3)\n"
+        "jax.jit(lambda x: x)(jax.numpy.ones(jax.device_count()))\n"
+    )
+    assert "f64[5]" in meshwright("explain", "s.py", "--target", "cpu:5", cwd=tmp_path).stdout
+
+
+@needs_tpu
+def test_a_program_that_does_not_fit_exits_with_1(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import jax\n"
+        "assert len(jax.devices('tpu')) == 1\n"
+        "jax.jit(lambda x: x + 1)(jax.numpy.ones((2**16, 2**16)))\n"
+    )
+    done = meshwright("explain", "s.py", "--target", "v5litepod-1", cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert "does not fit" in done.stdout
+
+
+def test_a_script_that_raises_gets_one_message_and_keeps_the_old_report(tmp_path):
+    (tmp_path / "s.py").write_text("import json\nconfig = json.loads('{')\n")
+    (tmp_path / "r.json").write_text("old")
+    done = meshwright("explain", "s.py", "--json", "r.json", cwd=tmp_path)
+    assert (done.returncode, done.stdout, (tmp_path / "r.json").read_text()) == (2, "", "old")
+    assert done.stderr.startswith("error: s.py raised JSONDecodeError")
+    assert done.stderr.splitlines()[-5:] == [
+        "  --> s.py:2",
+        "   |",
+        " 2 | config = json.loads('{')",
+        "   |",
+        "   = fix: make the program run as far as its step",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["absent.py"], "there is no file absent.py"),
+        (["absent.module:build"], "there is no module absent.module"),
+        (["examples/train_llama.py", "--target", "v9:8"], "unknown target 'v9:8'"),
+        (["examples/train_llama.py", "--json", "absent/r.json"], "there is no folder absent"),
+        (["examples/train_llama.py", "--layers", "2"], "a script's own flags go after --"),
+    ],
+)
+def test_bad_input_exits_with_2_and_no_traceback(words, message):
+    done = meshwright("explain", *words)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr

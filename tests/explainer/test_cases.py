@@ -1,0 +1,41 @@
+"""Faults that users have reported. The facts in `tests/cases` were checked against buffer
+pointers, compiled text and profiler counts. Their `# culprit` marks are model-labelled."""
+
+import importlib
+from collections import Counter
+from pathlib import Path
+
+import jax
+import pytest
+
+from tests.programs import explain, is_marked, warnings_of
+
+VERSION = ".".join(jax.__version__.split(".")[:2])
+FILES = (Path(__file__).parents[1] / "cases").glob("*.py")
+
+
+@pytest.mark.parametrize("name", sorted(f.stem for f in FILES if not f.stem.startswith("type_")))
+def test_the_report_gives_the_verified_facts(name):
+    case = importlib.import_module(f"tests.cases.{name}")
+    expect = case.EXPECT.get(VERSION, case.EXPECT.get("0.12", case.EXPECT))
+    report = explain(case.fn, *case.args(), donate=case.DONATE)
+    runs = Counter()
+    for collective in report.collectives:
+        runs[collective.kind] += collective.count
+    got = {
+        "outputs": [output.buffer for output in report.outputs],
+        "unused_donations": len(report.unused_donations),
+        "copies_in_loop": any(copy.in_loop for copy in report.copies),
+        "collectives": dict(runs),
+        "largest_collective_result_bytes": max(
+            (collective.result_bytes for collective in report.collectives), default=0
+        ),
+    }
+    facts = got.keys() & expect.keys()
+    assert {key: got[key] for key in facts} == {key: expect[key] for key in facts}
+    if "culprit" in expect:
+        events = [*warnings_of(report)[:1], *report.collectives, *report.copies]
+        assert any(is_marked(event.source, "culprit") for event in events)
+        assert all(is_marked(c.source, "culprit") for c in (*report.collectives, *report.copies))
+    if name.startswith("healthy"):
+        assert not warnings_of(report)
