@@ -8,7 +8,6 @@ are kept in FOLDER and reused. GPU targets need the `gpu` extra, and TPU ones th
 
 import argparse
 import statistics
-import time
 from pathlib import Path
 
 import jax
@@ -29,9 +28,7 @@ def layouts(wanted):
 
 def compiled(step, args, target, file):
     if not file.exists():
-        started = time.perf_counter()
         mw.explain(step, target=target)(*args).save(file)
-        file.with_suffix(".seconds").write_text(f"{time.perf_counter() - started:.1f}")
     return mw.Report.load(file)
 
 

@@ -9,7 +9,7 @@ import jax
 from jax._src import pjit
 
 from meshwright._jax import stages
-from meshwright._jax.jaxprs import Signature
+from meshwright._jax.jaxprs import Signature, expanded, unplaced
 
 KEEP: Any = object()
 
@@ -63,7 +63,9 @@ def _call(name: str, run: Any, given: dict[Any, Any], slot: int | str | None) ->
     def again(operands: Sequence[Any], out_sharding: Any) -> Any:
         supply, now = iter(operands), dict(given)
         for key, (leaves, tree) in flat.items():
-            now[key] = tree.unflatten([next(supply) if is_array(x) else x for x in leaves])
+            now[key] = jax.tree.unflatten(
+                tree, [next(supply) if is_array(x) else x for x in leaves]
+            )
         if slot is not None and out_sharding is not KEEP:
             now[slot] = out_sharding
         keywords = {key: value for key, value in now.items() if isinstance(key, str)}
@@ -81,10 +83,7 @@ def infer_params(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list
 
 def trial(fn: Callable[..., Any], operands: Sequence[Any]) -> Signature:
     """Trace `fn` on the types of `operands`, leaving no mark on the trace in progress."""
-    traced, flat = infer_params(fn, operands)
-    jaxpr = traced.params["jaxpr"]
-    inputs, outputs = [None] * len(flat), [None] * len(jaxpr.out_avals)
-    return Signature(jaxpr, [""] * len(flat), inputs, inputs, outputs, [False] * len(flat))
+    return unplaced(expanded(infer_params(fn, operands)[0].params["jaxpr"]))
 
 
 def with_arguments(
@@ -104,5 +103,5 @@ def with_arguments(
     for leaf in leaves:
         declared = pending.pop()[1] if pending and pending[-1][0] is leaf else None
         replaced.append(replace(leaf, declared or getattr(leaf, "sharding", None)))
-    args, kwargs = tree.unflatten(replaced)
+    args, kwargs = jax.tree.unflatten(tree, replaced)
     return stages.Program(program.fn, args, kwargs, program.names)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import core, pjit
+from jax._src.interpreters import partial_eval, pxla
+from jax._src.state.types import RefEffect
 from jax.sharding import Mesh
 
 from meshwright._jax import stages
@@ -25,10 +27,12 @@ class Signature:
     """A traced function with what `jit` knows of its flat arguments and results.
 
     A sharding is None where the compiler may choose. `given` are the arguments' own shardings, and
-    `declared` those of `in_shardings`.
+    `declared` those of `in_shardings`. `jaxpr` is `written` with JAX's high-level operations and
+    local references expanded, and is the same object if there are none.
     """
 
     jaxpr: Any
+    written: Any
     paths: Sequence[str]
     given: Sequence[Any]
     declared: Sequence[Any]
@@ -39,14 +43,35 @@ class Signature:
 def signature(program: stages.Program) -> Signature:
     traced = stages.trace(program)
     inner = traced.inner
+    asked, _ = pjit._infer_params(
+        program.fn._fun, program.fn._jit_info, program.args, program.kwargs
+    )
     return Signature(
-        inner.jaxpr,
+        expanded(inner.jaxpr),
+        asked.params["jaxpr"],
         traced.argument_paths,
         named_shardings([meta.sharding for meta in inner._meta_tys_flat]),
         named_shardings(inner._params["in_shardings"]),
         named_shardings(inner._params["out_shardings"]),
         inner._params["donated_invars"],
     )
+
+
+def unplaced(jaxpr: Any) -> Signature:
+    """The signature of a jaxpr that is not a `jit`'s."""
+    inputs, outputs = [None] * len(jaxpr.in_avals), [None] * len(jaxpr.out_avals)
+    return Signature(
+        jaxpr, jaxpr, [""] * len(inputs), inputs, inputs, outputs, [False] * len(inputs)
+    )
+
+
+def expanded(jaxpr: Any) -> Any:
+    """What lowering would make of a closed jaxpr first."""
+    if jaxpr.is_high and not any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
+        jaxpr = partial_eval.lower_jaxpr2(jaxpr)
+    local = [isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects]
+    shared = any(isinstance(effect, RefEffect) for effect in jaxpr.effects)
+    return pxla._discharge_internal_refs(jaxpr) if any(local) and not shared else jaxpr
 
 
 def named_shardings(shardings: Sequence[Any]) -> list[Any]:
@@ -67,7 +92,7 @@ def linear_solve_call(params: Mapping[str, Any], operands: Sequence[Any]) -> tup
     counts = params["const_lengths"]
     start = counts.matvec + counts.vecmat
     own = [*operands[start : start + counts.solve], *operands[sum(counts) :]]
-    return params["jaxprs"].solve, own
+    return expanded(params["jaxprs"].solve), own
 
 
 @functools.cache

@@ -177,7 +177,9 @@ def _result(
     name: str, signature: jaxprs.Signature, faults: list[Fault], notes: list[Finding]
 ) -> CheckResult:
     graph = flatten(signature)
-    types, results = _types_by_line(graph), tuple(value.type.text for value in graph.results)
+    same = signature.written is signature.jaxpr
+    written = graph if same else flatten(jaxprs.unplaced(signature.written))
+    types, results = _types_by_line(written), tuple(value.type.text for value in written.results)
     counts: dict[Source | None, int] = {}
     for op in graph.ops if faults else ():
         counts.setdefault(op.source, op.region.count or 1)

@@ -14,6 +14,7 @@ from meshwright.model.layout import Layout
 
 _FUSIBLE = ("view", "elementwise", "copy")
 _COSTLY = frozenset({"exp", "log", "log1p", "tanh", "logistic", "erf", "pow", "random_bits"})
+_IN_PLACE_READS = frozenset({"transpose", "scan_slice", "dynamic_slice"})
 _BOUNDARIES = frozenset({"optimization_barrier", "loop_test"})
 
 
@@ -82,15 +83,34 @@ class _Simulation:
         self.costly: set[Value] = set()
         self.copies: dict[tuple[Value, Layout], Buffer] = {}
         self.spans: dict[Region, tuple[int, int]] = {}
-        self.readers: dict[Value, list[tuple[Step, int]]] = {}
+        #: Who reads a value, itself or through views: which step, by index, as which operand.
+        self.readers: dict[Value, list[tuple[int, Step, int]]] = {}
         for index, step in enumerate(steps):
             for region in step.op.region.enclosing():
                 self.spans[region] = self.spans.get(region, (index,))[0], index
+        for index, step in reversed(list(enumerate(steps))):
             for position, value in enumerate(step.op.operands):
-                self.readers.setdefault(value, []).append((step, position))
+                readers = self.readers.setdefault(value, [])
+                if self.is_view(step):
+                    readers += self.readers.get(step.op.results[position], ())
+                    if step.op.results[position] in self.results:
+                        self.results.add(value)
+                else:
+                    readers.append((index, step, position))
         donated = set(graph.donated)
         for value in graph.arguments + graph.constants:
             self.store(value, Buffer(self.size(value), None, -1, len(steps), value in donated))
+
+    def is_view(self, step: Step) -> bool:
+        """Whether a step gives its operands new names. A transpose is folded into a layout."""
+        op = step.op
+        return (
+            (step.rule.family == "view" or op.name == "transpose")
+            and len(op.operands) == len(op.results)
+            and op.name not in _BOUNDARIES
+            and not any((*step.run.before, *step.run.after))
+            and not any(value in self.ties for value in op.results)
+        )
 
     def size(self, value: Value) -> int:
         return value.type.bytes(self.layouts[value], self.sizes)
@@ -108,14 +128,13 @@ class _Simulation:
         op, family = step.op, step.rule.family
         inputs = [self.fetch(index, step, position) for position in range(len(op.operands))]
         sources = {buffer: size for held in inputs for buffer, size in held.items()}
-        resharded = any(step.run.after) or bool(step.run.placement.moves)
-        if family in _FUSIBLE and not resharded and not self.ties.keys() & op.results:
-            if family == "view" or op.name == "transpose":
-                if self.alias(op, inputs):
-                    return 0
-            elif family == "copy":  # a slice reads only what it keeps
+        local = not any(step.run.after) and not step.run.placement.moves
+        if family in _FUSIBLE and local and not any(value in self.ties for value in op.results):
+            if family == "copy":  # a slice reads only what it keeps
                 most = sum(map(self.size, op.results))
                 sources = {buffer: min(size, most) for buffer, size in sources.items()}
+            if (family == "view" or op.name in _IN_PLACE_READS) and self.alias(op, inputs):
+                return 0
             fused = (value for value in op.operands if value not in self.stored)
             if op.name in _COSTLY or not self.costly.isdisjoint(fused):
                 self.costly.update(op.results)
@@ -148,18 +167,18 @@ class _Simulation:
         return {copy: copy.bytes}
 
     def alias(self, op: Op, inputs: Sequence[dict[Buffer, int]]) -> bool:
-        """A view of stored values is the same memory."""
-        if not all(value in self.stored for value in op.operands):
+        """A view of stored values, or a block of one, is the same memory."""
+        if not all(value in self.stored for value in op.operands[: len(op.results)]):
             return False
-        self.held.update(zip(op.results, inputs, strict=False))
-        self.stored.update(op.results)
+        for value, (buffer,) in zip(op.results, inputs, strict=False):
+            self.store(value, buffer)
         return True
 
     def needs_memory(self, value: Value, op: Op, sources: Mapping[Buffer, int]) -> bool:
         readers = self.readers.get(value, ())
         if value in self.results:
             return True
-        for step, position in readers:
+        for _, step, position in readers:
             if (
                 step.rule.family in ("contraction", "kernel")
                 or step.run.before[position]
@@ -168,7 +187,7 @@ class _Simulation:
             ):
                 return True
         # Fusing into several users repeats the work and the reads, so both must be small.
-        users = {step.op for step, _ in readers}
+        users = {step.op for _, step, _ in readers}
         dear = value in self.costly or sum(sources.values()) > 1.25 * self.size(value)
         return len(users) > 1 and dear
 
@@ -201,7 +220,7 @@ class _Simulation:
         if value not in self.stored or value in self.results:
             return False
         (buffer,) = held
-        last = self.readers[value][-1][0].op is op
+        last = max(self.readers[value], key=lambda reader: reader[0])[1].op is op
         made_here = (
             value.producer is None or value in self.ties or value.producer.region is op.region
         )

@@ -60,8 +60,8 @@ class Option:
             if self.remedy == "out_sharding" and call.takes_sharding:
                 return call.run(operands, sharding_on(mesh, self.results[0]))
             leaves, tree = jax.tree.flatten(_on_auto_axes(call, mesh, *operands))
-            return tree.unflatten(
-                jax.reshard(leaves, [sharding_on(mesh, at) for at in self.results])
+            return jax.tree.unflatten(
+                tree, jax.reshard(leaves, [sharding_on(mesh, at) for at in self.results])
             )
 
         return run

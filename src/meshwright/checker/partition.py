@@ -1,7 +1,7 @@
 """What each device does at each operation, once every value has a layout."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from meshwright.graph.nodes import Graph, Op, Region, Value
@@ -18,13 +18,15 @@ from meshwright.rules.table import Rules
 class Step:
     """An operation and how it runs.
 
-    `fetches` are the moves of operands, less those that an earlier step has made already.
+    `fetches` are the moves of operands, less those that an earlier step has made already. A step is
+    `merged` if its partial sums are added to another's, and are sent with those.
     """
 
     op: Op
     rule: Rule
     run: Execution
     fetches: tuple[tuple[Value, Move], ...]
+    merged: bool = False
 
     def moves(self) -> Iterator[tuple[Value, Move]]:
         """Every collective of this step, with the value that it carries."""
@@ -32,7 +34,7 @@ class Step:
         for move in self.run.placement.moves:
             yield self.op.operands[0], move
         for value, moves in zip(self.op.results, self.run.after, strict=True):
-            for move in moves:
+            for move in () if self.merged else moves:
                 yield value, move
 
 
@@ -60,7 +62,30 @@ def partition(
                 fetched.add((value, layout, op.region))
                 fetches += [(value, move) for move in moves]
         steps.append(Step(op, rule, run, tuple(fetches)))
+    _merge_sums(steps, graph)
     return steps
+
+
+def _merge_sums(steps: list[Step], graph: Graph) -> None:
+    """Like XLA, add up partial sums before reducing them, where nothing else needs either."""
+    users, results = graph.users(), set(graph.results)
+    owed: dict[Value, int] = {}
+    for index, step in enumerate(steps):
+        op = step.op
+        origins = [owed.get(v) for v in op.operands if len(users[v]) == 1 and v not in results]
+        sums = [steps[origin] for origin in origins if origin is not None]
+        if step.run.placement.partial and len(op.results) == 1:
+            owed[op.results[0]] = index
+        elif len(sums) != len(op.operands) or any(step.run.before) or not sums:
+            continue
+        elif op.name in ("transpose", "reshape"):
+            owed[op.results[0]] = owed[op.operands[0]]
+        elif op.name in ("add", "add_any", "sub") and origins[0] != origins[1]:
+            sent = [[move[:4] for move in each.run.after[0]] for each in sums]
+            if sent[0] == sent[1] and sums[0].op.region is sums[1].op.region:
+                first, last = sorted(owed[value] for value in op.operands)
+                steps[first] = replace(steps[first], merged=True)
+                owed[op.results[0]] = last
 
 
 def as_collective(move: Move, op: Op, parameters: tuple[str, ...] = ()) -> Collective:

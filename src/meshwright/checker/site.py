@@ -99,7 +99,7 @@ def find_site(base: FrameType, fallback: Source | None) -> Site:
     site = Site(Source(user.f_code.co_filename, user.f_lineno))
     site.between = [frame for frame in reversed(inner) if _does_work(frame)]
     site.text = text_of(user.f_code.co_filename)
-    site.node = site.text and site.text.expression(user.f_code, user.f_lasti)
+    site.node = site.text.expression(user.f_code, user.f_lasti) if site.text else None
     if site.node is not None:
         site.parts = [pair for part in _parts(site.node, inner[-1]) for pair in _members(*part)]
         site.arrays = _arrays(site.node, site.parts, user, site.between)

@@ -83,7 +83,7 @@ class Tracing(CallRepairs):
         else:
             specs = ", ".join(dict.fromkeys(format_spec(layout_in_type(leaf)) for leaf in moved))
             fault.advice.append(f"write `jax.reshard(..., {specs})` for the constraint")
-        return tree.unflatten(moved)
+        return jax.tree.unflatten(tree, moved)
 
     def map(self, run: Any, /, f: Any, xs: Any, **kwargs: Any) -> Any:
         split = [x for x in jax.tree.leaves(xs) if _leading_axes(x)]
@@ -124,7 +124,7 @@ class Tracing(CallRepairs):
                 x, name = leaves[index], f"`xs{keystr(pairs[index][0])}`"
                 to = sharding_on(jax.typeof(x).sharding.mesh, ((), *layout_in_type(x)[1:]))
                 leaves[index] = resharded(fault, site, nodes[index], name, x, to)
-            xs = tree.unflatten(leaves)
+            xs = jax.tree.unflatten(tree, leaves)
         if not callable(f):
             return run(f, init, xs, *args, **kwargs)
 
@@ -172,13 +172,16 @@ class Tracing(CallRepairs):
         pairs, tree = jax.tree.flatten_with_path(init)
         given = [leaf for _, leaf in pairs]
         first = [jax.typeof(x) for x in given]
-        carried, returned, seen = list(first), {}, _Results()
+        carried, seen = list(first), _Results()
+        returned: dict[int, Any] = {}
         before, original = len(self.ledger.faults), None
         for round_ in range(_ROUNDS + 2):
             seen.casts = returned
             try:
                 with hooks.fresh_caches() if round_ else contextlib.nullcontext():
-                    result = attempt(tree.unflatten(map(_cast, given, carried)), seen.pass_on)
+                    result = attempt(
+                        jax.tree.unflatten(tree, map(_cast, given, carried)), seen.pass_on
+                    )
                 break
             except TypeError:
                 wrong = seen.differences(carried)
@@ -326,8 +329,8 @@ class _Results:
         self.avals = [jax.typeof(leaf) for _, leaf in pairs]
         if not self.casts:
             return result
-        leaves = enumerate(leaf for _, leaf in pairs)
-        return tree.unflatten(_cast(x, self.casts[i]) if i in self.casts else x for i, x in leaves)
+        cast = (_cast(x, self.casts.get(i, self.avals[i])) for i, (_, x) in enumerate(pairs))
+        return jax.tree.unflatten(tree, cast)
 
     def after(self, f: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: self.pass_on(f(*args))

@@ -32,8 +32,7 @@ def _recognise_rotation(op: Op) -> None:
         and head.params["start_indices"][dim] == 0
         and head.params["limit_indices"][dim] == cut
     ):
-        shift = min(cut, source.shape[dim] - cut)
-        op.name, op.operands, op.params = "roll", [source], {"dimension": dim, "shift": shift}
+        op.name, op.operands, op.params = "roll", [source], {"dimension": dim, "cut": cut}
 
 
 def _without_repeats(graph: Graph) -> Graph:

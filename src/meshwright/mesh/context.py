@@ -54,8 +54,8 @@ class use_mesh:
                 "pass one from mw.make_mesh or mw.abstract_mesh; to decorate, write "
                 "@mw.use_mesh(mesh)",
             )
-        self._mesh = mesh
-        self._abstract = mesh.abstract_mesh
+        self._mesh: Any = mesh
+        self._abstract: Any = mesh.abstract_mesh
 
     def __enter__(self) -> Any:
         mesh, abstract = self._mesh, self._abstract

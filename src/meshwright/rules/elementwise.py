@@ -1,7 +1,9 @@
 """Operations that treat each element, or each run of elements, alone."""
 
+from collections.abc import Sequence
+
 from meshwright.graph.nodes import Op
-from meshwright.rules.rule import Factor, Rule, broadcast, parallel, points
+from meshwright.rules.rule import Dim, Factor, Rule, broadcast, parallel, points
 from meshwright.rules.table import rule
 
 
@@ -53,5 +55,8 @@ def draw(op: Op) -> Rule:
     """Each element is a hash of a key and its own index, so any device can make any of them."""
     factors = parallel(op.results[0].shape)
     key, *others = op.operands
-    operands = [factors[: len(key.shape)], *(broadcast(factors, value.shape) for value in others)]
+    operands: list[Sequence[Dim]] = [
+        factors[: len(key.shape)],
+        *(broadcast(factors, value.shape) for value in others),
+    ]
     return Rule(operands, [factors], "elementwise", points(factors))

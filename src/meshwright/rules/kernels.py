@@ -14,8 +14,8 @@ def _along(op: Op, dims: Container[int], flops_per_element: float) -> Rule:
     sizes = enumerate(op.operands[0].shape)
     factors = [Factor(size, "whole" if dim in dims else "parallel") for dim, size in sizes]
     flops = points(factors) * flops_per_element
-    sizes = zip(factors, op.results[0].shape, strict=True)
-    result = [factor if factor.size == size else Factor(size, "whole") for factor, size in sizes]
+    pairs = zip(factors, op.results[0].shape, strict=True)
+    result = [factor if factor.size == size else Factor(size, "whole") for factor, size in pairs]
     return Rule([factors] * len(op.operands), [result] * len(op.results), "kernel", flops)
 
 

@@ -133,9 +133,9 @@ def placements(
         for factor, each in seen.items()
         if any(each)
     }
-    if op.name == "sort" and (found := results[0] or operands[0]):
+    if op.name == "sort" and (guide := results[0] or operands[0]):
         # Rather than gather, XLA moves the split of the sorted dimension to another.
-        displaced = found[op.params["dimension"]]
+        displaced = guide[op.params["dimension"]]
         for factor, axes in agreed.items():
             if displaced and factor.size % ways(axes + displaced, sizes) == 0:
                 choices[factor], agreed[factor] = [axes + displaced, ()], axes + displaced

@@ -146,5 +146,6 @@ def reverse(op: Op) -> Rule:
 
 @rule("roll")
 def roll(op: Op) -> Rule:
-    factors = _shifted(op.operands[0].shape, {op.params["dimension"]: op.params["shift"]})
+    shape, dim, cut = op.operands[0].shape, op.params["dimension"], op.params["cut"]
+    factors = _shifted(shape, {dim: min(cut, shape[dim] - cut)})
     return Rule([factors], [factors], "copy")
