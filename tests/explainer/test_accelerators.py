@@ -126,7 +126,7 @@ def test_a_layout_round_trip_is_found_and_its_fix_works():
     (finding,) = warnings_of(explain(fn, *args, donate=0, target="v5e:1x1"))
     assert finding.code == "layout-copy"
     assert is_marked(finding.source)
-    free = Format(Layout.AUTO, jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    free = Format(Layout.AUTO, jax.sharding.make_single_device_sharding(jax.devices()[0]))
     options = {"in_shardings": (free, None, None), "out_shardings": free}
     assert not warnings_of(explain(fn, *args, donate=0, target="v5e:1x1", **options))
 

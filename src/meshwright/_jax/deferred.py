@@ -19,7 +19,7 @@ from jax._src import array, core, dispatch, pjit, sharding_impls
 from jax._src.interpreters import mlir, pxla
 from jax._src.lib import xla_client
 from jax._src.random.prng import PRNGKeyArray
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 
 from meshwright.model.errors import AbstractRead, MeshwrightError
 from meshwright.model.units import format_bytes
@@ -46,7 +46,7 @@ def hollow(aval: Any, sharding: Any, committed: bool, recipe: _Recipe | None, in
     stubs = [
         _put(
             core.ShapedArray((), aval.dtype),
-            SingleDeviceSharding(d),
+            make_single_device_sharding(d),
             [np.zeros((), aval.dtype)],
             [d],
         )
@@ -68,7 +68,7 @@ def hollow_like(leaf: Any) -> Any:
     """A `ShapeDtypeStruct` as an array. Anything else stays as it is."""
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
-    sharding = leaf.sharding or SingleDeviceSharding(pxla.get_default_device())
+    sharding = leaf.sharding or make_single_device_sharding(pxla.get_default_device())
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         raise MeshwrightError(
             "eqx.filter_jit cannot take arguments on an abstract mesh",
@@ -157,10 +157,10 @@ class _Deferral:
             own["copy_semantics"] = [dispatch.ArrayCopySemantics.REUSE_INPUT]
             place = getattr(own["devices"][0], "sharding", own["devices"][0])
             if isinstance(place, jax.Device):
-                place = SingleDeviceSharding(place)
+                place = make_single_device_sharding(place)
             committed = isinstance(place, jax.sharding.Sharding) or getattr(x, "committed", False)
             if not isinstance(place, jax.sharding.Sharding):
-                place = getattr(x, "sharding", None) or SingleDeviceSharding(
+                place = getattr(x, "sharding", None) or make_single_device_sharding(
                     pxla.get_default_device()
                 )
             described = core.shaped_abstractify(x), place, committed
@@ -256,7 +256,7 @@ def _result_shardings(args: Sequence[Any], params: dict[str, Any]) -> tuple[Sequ
         isinstance(s, jax.sharding.Sharding) for s in stated
     ):
         fixed = [arg.sharding for arg in args if getattr(arg, "committed", False)]
-        place = fixed[0] if fixed else SingleDeviceSharding(pxla.get_default_device())
+        place = fixed[0] if fixed else make_single_device_sharding(pxla.get_default_device())
         return [place] * len(stated), bool(fixed)
     lowering = pjit._resolve_and_lower(
         [pjit.convert_to_metaty(arg) for arg in args],
@@ -316,6 +316,6 @@ def _hollow_shards(x: Any) -> list[Any]:
     shards = []
     for n, device in enumerate(x.sharding._addressable_device_assignment):
         recipe = _Recipe(lambda whole, n=n: [whole.addressable_shards[n].data], [x], 0)
-        data = hollow(aval, SingleDeviceSharding(device), True, recipe, 0)
+        data = hollow(aval, make_single_device_sharding(device), True, recipe, 0)
         shards.append(array.Shard(device, x.sharding, x.shape, data))
     return shards

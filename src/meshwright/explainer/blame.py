@@ -149,7 +149,8 @@ def _rearranger_behind(first: Op | None, own: Op | None) -> Op | None:
     if first and first.primitive not in _ANY_LAYOUT:
         return None
     last = first or own
-    between = _behind(last, _ANY_LAYOUT, stop=own) if last and last.primitive in _ANY_LAYOUT else ()
+    stop = None if last is own else own
+    between = _behind(last, _ANY_LAYOUT, stop) if last and last.primitive in _ANY_LAYOUT else ()
     return next((op for op in (*between, own) if op and _rearranges(op)), None)
 
 
@@ -220,8 +221,8 @@ def _depends_on_device(index: Array) -> bool:
 
 
 def _behind(op: Op, passed: frozenset[str], stop: Op | None = None) -> Iterator[Op]:
-    """The traced operations that feed `op`, nearest first, looking through those in `passed`."""
-    queue, seen = deque([op]), {op}
+    """What feeds `op`, nearest first, looking through `passed` but not behind `stop`."""
+    queue, seen = deque([op] if op is not stop else []), {op}
     while queue and len(seen) < _REACH:
         for value in queue.popleft().inputs:
             if (before := value.producer) and before not in seen and value.shape:
