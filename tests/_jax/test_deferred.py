@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright._jax.deferred import deferring, is_hollow
+from meshwright._jax.deferred import deferring
+from meshwright._jax.hollow import is_hollow
 from meshwright.model.errors import AbstractRead
 from tests.programs import RING, on
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 from jax._src import pjit
 
-from meshwright._jax.deferred import hollow_like
+from meshwright._jax.hollow import hollow_like
 from meshwright._jax.patching import replaced_here
 from meshwright.model.errors import Finished, MeshwrightError
 from meshwright.model.source import Source

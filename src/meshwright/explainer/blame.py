@@ -33,7 +33,7 @@ _SHIFTS = frozenset(
 )
 _REGROUPS = frozenset({"reshape", "gather", "scatter", "scatter-add", "fft", "sort", "top_k"})
 # These accept any layout, and hand on the demands of what follows.
-_ANY_LAYOUT = frozenset({
+ANY_LAYOUT = frozenset({
     "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh",
     "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh",
     "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge",
@@ -80,10 +80,10 @@ def cause_of(cx: Context, node: Node) -> Cause:
 
 
 def _summer(cx: Context, node: Node, own: Origin, piece: int) -> Origin:
-    alone = len(node.inputs) == 1 and own.exact and own.primitive not in _ANY_LAYOUT | CONSTRAINTS
+    alone = len(node.inputs) == 1 and own.exact and own.primitive not in ANY_LAYOUT | CONSTRAINTS
     origin = own if alone else maker(cx, node.inputs[piece])
-    if origin.op and origin.primitive in _ANY_LAYOUT | CONSTRAINTS:
-        passed = _ANY_LAYOUT | CONSTRAINTS | {"reshape"}
+    if origin.op and origin.primitive in ANY_LAYOUT | CONSTRAINTS:
+        passed = ANY_LAYOUT | CONSTRAINTS | {"reshape"}
         behind = (op for op in _behind(origin.op, passed) if op.primitive not in passed)
         summing = next((op for op in behind if _sums(op)), None)
         origin = origin_of(summing) if summing else origin
@@ -123,7 +123,7 @@ def _is_own_doing(node: Node, own: Origin, reading: list[Op | None]) -> bool:
     return (
         (node.opcode == "collective-permute" and _shifts(own.primitive))
         or (node.opcode != "all-gather" and own.primitive in _REGROUPS)
-        or (own.op in reading and own.primitive not in _ANY_LAYOUT | CONSTRAINTS)
+        or (own.op in reading and own.primitive not in ANY_LAYOUT | CONSTRAINTS)
     )
 
 
@@ -135,7 +135,7 @@ def _constraint_served(
     if first is None:
         between = _before_results(cx, own)
     else:
-        between = _behind(first, _ANY_LAYOUT | CONSTRAINTS, stop=own.op)
+        between = _behind(first, ANY_LAYOUT | CONSTRAINTS, stop=own.op)
     for op in (first, *between, own.op):
         if op and op.primitive in CONSTRAINTS and _is_for(cx, op, node, result):
             # XLA moves a later constraint up past elementwise work, to just behind this one.
@@ -146,11 +146,11 @@ def _constraint_served(
 
 def _rearranger_behind(first: Op | None, own: Op | None) -> Op | None:
     """A reshape, join or cumulative sum may have left no instruction with its label."""
-    if first and first.primitive not in _ANY_LAYOUT:
+    if first and first.primitive not in ANY_LAYOUT:
         return None
     last = first or own
     stop = None if last is own else own
-    between = _behind(last, _ANY_LAYOUT, stop) if last and last.primitive in _ANY_LAYOUT else ()
+    between = _behind(last, ANY_LAYOUT, stop) if last and last.primitive in ANY_LAYOUT else ()
     return next((op for op in (*between, own) if op and _rearranges(op)), None)
 
 
@@ -245,7 +245,7 @@ def _before_results(cx: Context, own: Origin) -> Iterator[Op]:
 def _first_to_insist(op: Op, *, skip_first: bool = False) -> Op | None:
     """The first operation from `op` on that cares about layout. None if only the results do."""
     for _ in range(_REACH):
-        if not skip_first and op.primitive not in _ANY_LAYOUT:
+        if not skip_first and op.primitive not in ANY_LAYOUT:
             return op
         users = [user for value in op.outputs for user in value.users]
         if constraint := next((user for user in users if user.primitive in CONSTRAINTS), None):

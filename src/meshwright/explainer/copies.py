@@ -174,10 +174,15 @@ class _Judge:
         return Verdict("returned", cx.returns) if result else None
 
     def of_loop(self, move: Move) -> Verdict | None:
-        reached = (array.producer for array, _ in downstream(move.after, renames))
-        entered = next((self.cx.origin(node) for node in reached if node.opcode == CARRY), None)
-        loop = self.loop_around(move) or entered
-        return Verdict("internal" if loop.exact else "loop-carry", loop) if loop else None
+        reached = (array for array, _ in downstream(move.after, renames))
+        carried = next((array for array in reached if array.producer.opcode == CARRY), None)
+        loop = self.loop_around(move)
+        if loop is None:  # the loop's first value
+            loop = self.cx.origin(carried.producer) if carried else None
+            return Verdict("internal" if loop.exact else "loop-carry", loop) if loop else None
+        # Inside, the copy is for the operation that replaces the carried value.
+        writer = maker(self.cx, carried or move.before)
+        return Verdict("loop-carry", writer if writer.exact else loop)
 
     def loop_around(self, move: Move) -> Origin | None:
         scope = move.after.producer.scope.innermost_loop

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 
-from meshwright.explainer.blame import REDUCTIONS, is_cut_again
+from meshwright.explainer.blame import ANY_LAYOUT, REDUCTIONS, is_cut_again
 from meshwright.explainer.collectives import Exchange
 from meshwright.explainer.context import Context, size_of, type_of
 from meshwright.explainer.findings.phrases import called_from, grouped, names, times
 from meshwright.explainer.walks import downstream, moves, renames
-from meshwright.hlo.graph import CARRY, Array, Node, Scope
+from meshwright.hlo.graph import CARRY, EXIT, Array, Node, Scope
 from meshwright.model.finding import Finding, Severity
 from meshwright.model.units import format_bytes
 
 _MATTERS = 0.02  # of the memory reserved, or of the bytes that a call touches
 _OF_THE_CHIP = 0.25
 _SMALLEST = 1024
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+_USES_OF_WEIGHTS = ANY_LAYOUT | {"gather", "reshape", "conv_general_dilated", "ragged_dot_general"}
+_WRITE_FIX = "write along a dimension that is not sharded, or write each shard inside jax.shard_map"
 _LOCAL_FIXES = {
     "sort": "sort along a dimension that is not sharded, or sort each shard inside jax.shard_map",
     "top_k": "take each shard's top k inside jax.shard_map, and, if the last dimension is "
@@ -23,6 +25,8 @@ _LOCAL_FIXES = {
     "gather": "shard the table along a dimension that is not indexed, or look up inside "
     "jax.shard_map and psum the results",
     "dynamic_slice": "slice along a dimension that is not sharded",
+    "dynamic_update_slice": _WRITE_FIX,
+    "scatter": _WRITE_FIX,
     "scan": "a scan steps along its inputs' first dimension: shard another, or use jax.vmap",
     "reshape": "shard the outermost of the dimensions that this reshape merges or splits",
 }
@@ -65,7 +69,7 @@ def _judge(cx: Context, exchange: Exchange) -> str | None:
     whole = node.opcode == "all-gather" and _is_whole(cx, exchange)
     if whole and is_cut_again(cause.result):
         return "rematerialized"
-    if loop and all(_is_invariant(array, loop) for array in node.inputs):
+    if loop and all(map(_is_invariant, node.inputs)):
         return "invariant"
     if loop and node.opcode in REDUCTIONS and any(_is_only_summed(a, loop) for a in node.outputs):
         return "accumulated"
@@ -94,22 +98,19 @@ def _is_whole(cx: Context, exchange: Exchange) -> bool:
 
 def _is_shared_work(cx: Context, exchange: Exchange) -> bool:
     """Fully sharded and tensor parallelism gather one operand of work that stays divided."""
-    if exchange.collective.parameters and cx.trains:
-        op = exchange.cause.origin.op
-        if op and op.primitive not in _LOCAL_FIXES.keys() - {"gather", "reshape"}:
-            return True
     reader, op = exchange.cause.reader, exchange.cause.origin.op
     if reader is None or op is None:
         return False
-    if op.primitive in _PRODUCTS:
-        product = next((n for _, n in downstream(exchange.cause.result, moves) if n), reader)
-        return product.outputs[0].shape.size < size_of(op.outputs[0]) or sum(
-            array.shape.size for array in product.inputs[:2]
-        ) < sum(map(size_of, op.inputs[:2]))
-    return False
+    if exchange.collective.parameters and cx.trains and op.primitive in _USES_OF_WEIGHTS:
+        return True
+    if op.primitive not in _PRODUCTS:
+        return False
+    product = next((n for _, n in downstream(exchange.cause.result, moves) if n), reader)
+    local = (*product.inputs[:2], product.outputs[0])
+    return sum(a.shape.size for a in local) < sum(map(size_of, (*op.inputs[:2], op.outputs[0])))
 
 
-def _is_invariant(array: Array, loop: Scope) -> bool:
+def _is_invariant(array: Array) -> bool:
     """Whether an array has the same contents on every trip."""
     queue, seen = [array], {array}
     while queue:
@@ -137,7 +138,7 @@ def _is_only_summed(array: Array, loop: Scope) -> bool:
         return node.opcode in ("add", "subtract") or (moves(node) and node.opcode != CARRY)
 
     def ends(start: Array) -> set[Node]:
-        return {user for _, user in downstream(start, linear) if user and user.opcode != "exit"}
+        return {user for _, user in downstream(start, linear) if user and user.opcode != EXIT}
 
     carries = ends(array)
     return bool(carries) and all(
