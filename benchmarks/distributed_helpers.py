@@ -21,7 +21,7 @@ from jax.experimental import multihost_utils
 
 from meshwright import distributed
 
-REPEATS = 15
+REPEATS = 11
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,12 @@ class Case:
 
 
 def gather_and_add(tree):
-    """A sum over processes, as one writes it with `multihost_utils`."""
-    return jax.tree.map(lambda rows: rows.sum(axis=0), multihost_utils.process_allgather(tree))
+    """A sum over processes with `multihost_utils`. As in ours, a leaf stays what it was."""
+
+    def add(leaf, rows):
+        return (jnp if isinstance(leaf, jax.Array) else np).sum(rows, axis=0)
+
+    return jax.block_until_ready(jax.tree.map(add, tree, multihost_utils.process_allgather(tree)))
 
 
 def allreduce(world, tree):
@@ -50,7 +54,7 @@ def allreduce(world, tree):
 
 def cases() -> list[Case]:
     random = np.random.default_rng(distributed.rank)
-    small = {"step": 7, "rate": 0.001}
+    small = {"step": 7, "rate": 0.001, "seed": np.arange(2)}
     leaves = {f"w{i}": random.random(1024, np.float32) for i in range(200)}
     large = random.random(2**24, np.float32)
 

@@ -3,11 +3,12 @@
 JAX is imported inside the functions, since a script may set JAX's variables after importing us.
 """
 
+import contextlib
 import ctypes
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -167,6 +168,21 @@ def bind_cpu_collectives(address: str) -> None:
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+@contextlib.contextmanager
+def uncompressed() -> Iterator[None]:
+    """A client made in here does not gzip its requests, which on loopback only costs time."""
+    from jax._src.lib import _jax
+
+    make = _jax.get_distributed_runtime_client
+    _jax.get_distributed_runtime_client = lambda *args, **kwargs: make(
+        *args, **kwargs | {"use_compression": False}
+    )
+    try:
+        yield
+    finally:
+        _jax.get_distributed_runtime_client = make
 
 
 def survives_failures() -> bool:

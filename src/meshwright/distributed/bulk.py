@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 Wait = Callable[[Callable[[], Any]], Any]
 
 _AXIS = "ranks"
+_ALIGNMENT = 64
 _SHORTEST_ROW = 2**14
 _LONGEST_ROW = 2**22
 _MOST_ROW_BYTES = 2**25
@@ -55,6 +56,7 @@ class Bulk:
             for body in (_gather_rows, _swap_rows, _add_rows)
         }
         self._row = min(_LONGEST_ROW, _row_for(_MOST_ROW_BYTES // self._size))
+        self._stage = np.empty(0, np.uint8)
 
     def gather(
         self, wait: Wait, data: bytes, lengths: list[int], keep: list[int]
@@ -67,7 +69,7 @@ class Bulk:
         body = _add_rows if len(senders) == 1 else _gather_rows
         for start in range(0, longest, self._row):
             width = _row_for(min(self._row, longest - start))
-            rows = self._run(wait, body, _padded(mine[start : start + width], 1, width))
+            rows = self._run(wait, body, self._staged(mine[start : start + width], 1, width))
             for rank, whole in received.items():
                 part = whole[start : start + width]
                 part[:] = rows[0 if body is _add_rows else rank, : len(part)]
@@ -88,13 +90,24 @@ class Bulk:
         for start in range(0, len(values), step):
             part, target = values[start : start + step], out[start : start + step]
             each = _row_for(-(-len(part) // shares) * widest) // widest
-            rows = _padded(part, shares, each)
+            rows = self._staged(part, shares, each)
             if shares == 1:
                 combine(self._run(wait, _gather_rows, rows)[:, : len(part)], target)
             else:
                 share = np.empty((1, each), out.dtype)
                 combine(self._run(wait, _swap_rows, rows), share[0])
                 target[:] = self._run(wait, _gather_rows, share).reshape(-1)[: len(part)]
+
+    def _staged(self, values: np.ndarray, rows: int, width: int) -> np.ndarray:
+        """`values`, filled up with zeros, until the next call. Fresh memory costs page faults."""
+        if len(values) == rows * width and values.ctypes.data % _ALIGNMENT == 0:
+            return values.reshape(rows, width)
+        if len(self._stage) < (nbytes := rows * width * values.itemsize):
+            self._stage = aligned_vector(nbytes, self._stage.dtype)
+        self._stage[values.nbytes : nbytes] = 0
+        staged = self._stage[:nbytes].view(values.dtype)
+        staged[: len(values)] = values
+        return staged.reshape(rows, width)
 
     def _run(self, wait: Wait, body: Callable[..., Any], rows: np.ndarray) -> np.ndarray:
         words = wait(functools.partial(self._execute, body, rows.view(np.uint32)))
@@ -112,8 +125,8 @@ def _row_for(nbytes: int) -> int:
     return max(_SHORTEST_ROW, 1 << (nbytes - 1).bit_length())
 
 
-def _padded(values: np.ndarray, rows: int, width: int) -> np.ndarray:
-    if len(values) < rows * width:
-        values, short = np.zeros(rows * width, values.dtype), values
-        values[: len(short)] = short
-    return values.reshape(rows, width)
+def aligned_vector(length: int, dtype: np.dtype) -> np.ndarray:
+    """Memory that JAX's CPU device can take over without a copy."""
+    raw = np.empty(length * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + length * dtype.itemsize].view(dtype)

@@ -13,22 +13,27 @@ from meshwright.distributed.errors import DistributedError
 from meshwright.distributed.job import Job
 from meshwright.distributed.watchdog import Trouble
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.source import Source
 
 if TYPE_CHECKING:
     from meshwright.distributed.bulk import Bulk
 
 T = TypeVar("T")
 
-# The service compresses what it carries, and above this XLA's collectives are faster.
+# Every rank reads what the service carries, so above this XLA's collectives are faster.
 SMALL_BYTES = 16 * 1024
 
 
 class _Message(NamedTuple):
     label: str
     layout: bytes
-    site: str
+    site: tuple[str, int] | None
     payload: object
     failure: str
+
+    @property
+    def place(self) -> str:
+        return self.label + (f" at {Source(*self.site)}" if self.site else "")
 
 
 class Call:
@@ -105,7 +110,7 @@ class Call:
 
     def _encode(self, digest: bytes, payload: object, failure: str = "") -> bytes:
         site = stacks.call_site(self._frame)
-        return pickle.dumps((self.label, digest, f" at {site}" if site else "", payload, failure))
+        return pickle.dumps((self.label, digest, site and (site.file, site.line), payload, failure))
 
     def _round(self, message: bytes) -> list[_Message]:
         self._begun = True
@@ -113,7 +118,7 @@ class Call:
         return [_Message(*pickle.loads(data)) for data in received]
 
     def _explain(self, messages: list[_Message], layout: dict[str, str]) -> str:
-        places = {rank: m.label + m.site for rank, m in enumerate(messages)}
+        places = {rank: m.place for rank, m in enumerate(messages)}
         lines = [f"  {errors.name_ranks(r)}: {at}" for at, r in errors.group_ranks(places).items()]
         for rank, message in enumerate(messages):
             if message.failure:

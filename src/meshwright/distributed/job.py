@@ -43,11 +43,11 @@ class Job:
         self._worker = Worker()
         self.watchdog = Watchdog(store, rank, size, self._position)
 
-    def wait(self, label: str, function: Callable[[], T], seconds: float | None = None) -> T:
+    def wait(self, label: str, function: Callable[[], T]) -> T:
         """Run something that needs other ranks. Raises if it fails, stalls or is made hopeless."""
         if self.watchdog.alarmed or self.interrupted:
             raise self.fail(self.interrupted)
-        seconds = seconds or current_timeout()
+        seconds = current_timeout()
         deadline = time.monotonic() + seconds
         self._doing = f"waiting in {label}", threading.get_ident()
         try:
@@ -127,8 +127,7 @@ class Job:
         task, began = self._worker.submit(shutdown), time.monotonic()
         while not task.finished_within(_TICK):
             if self.watchdog.alarmed:
-                # To the watchdog, peers that have passed the exit barrier look like dead ones.
-                return task.finished_within(0.5) and task.error is None
+                return False
             if failing and time.monotonic() - began > _UNWIND_SECONDS:
                 self.fail(Trouble(how))
                 return False

@@ -11,10 +11,12 @@ import numpy as np
 
 from meshwright._jax.distributed import put_like
 from meshwright.distributed import arrays, stacks
+from meshwright.distributed.bulk import aligned_vector
 from meshwright.distributed.call import SMALL_BYTES, Call
 from meshwright.model.errors import MeshwrightError
 
-_ALIGNMENT = 64
+_NUMBERS = (int, float, complex)
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 
 class Packed:
@@ -30,7 +32,7 @@ class Packed:
         self._groups: dict[np.dtype, dict[int, np.ndarray]] = {}
         for index, (keys, leaf) in enumerate(found):
             path = "x" + jax.tree_util.keystr(keys)
-            if isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic):
+            if isinstance(leaf, _NUMBERS) and not isinstance(leaf, np.generic):
                 self._layout[path] = "a Python number"
                 self._numbers[index] = leaf
             else:
@@ -51,7 +53,7 @@ class Packed:
             self._results[index] = total / call.size if self._mean else total
         combine = functools.partial(add_in_order, mean=self._mean)
         for number, (dtype, vector) in enumerate(vectors.items()):
-            out = _aligned_vector(len(vector), result_dtype(dtype, self._mean))
+            out = aligned_vector(len(vector), result_dtype(dtype, self._mean))
             if number in small:
                 combine([np.frombuffer(theirs[number], dtype) for _, theirs in offers], out)
             else:
@@ -119,7 +121,7 @@ def _type_name(dtype: np.dtype, shape: tuple[int, ...]) -> str:
 
 
 def _to_host(helper: str, leaf: Any, path: str) -> np.ndarray:
-    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    is_array = isinstance(leaf, _ARRAYS)
     if not is_array or isinstance(leaf, np.ma.MaskedArray) or not _is_summable(leaf.dtype):
         what = type(leaf).__name__ + (f" of {leaf.dtype}" if is_array else "")
         raise MeshwrightError(
@@ -141,10 +143,3 @@ def _concatenate(group: dict[int, np.ndarray]) -> np.ndarray:
 def _spread_like(host: np.ndarray, array: jax.Array) -> jax.Array:
     with arrays.exactly():
         return jax.make_array_from_callback(host.shape, array.sharding, host.__getitem__)
-
-
-def _aligned_vector(length: int, dtype: np.dtype) -> np.ndarray:
-    """Memory that JAX's CPU device can take over without a copy."""
-    raw = np.empty(length * dtype.itemsize + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + length * dtype.itemsize].view(dtype)

@@ -1,6 +1,7 @@
 """Joining a job, however `jax.distributed` is started, and leaving it."""
 
 import atexit
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -238,10 +239,12 @@ def _start(start_jax: Callable[..., None], options: dict[str, Any]) -> None:
         }
         _choose_interfaces(options)
         _seat.on_joining()
-    if options.get("cluster_detection_method") == "deactivate":
-        _connect(start_jax, options)
-    else:
-        start_jax(**options)  # detection may start MPI, which wants the main thread
+    local = addresses.is_loopback(str(options.get("coordinator_address")).rpartition(":")[0])
+    with private.uncompressed() if local else contextlib.nullcontext():
+        if options.get("cluster_detection_method") == "deactivate":
+            _connect(start_jax, options)
+        else:
+            start_jax(**options)  # detection may start MPI, which wants the main thread
     _attach()
 
 

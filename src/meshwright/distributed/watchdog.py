@@ -16,9 +16,9 @@ from typing import NamedTuple
 from meshwright._jax.distributed import Store, survives_failures
 from meshwright.distributed.devices import Devices
 from meshwright.distributed.errors import group_ranks, headline, name_ranks
-from meshwright.distributed.members import Member, is_stopped
+from meshwright.distributed.members import Member
 
-MEMBERS = "meshwright/members"
+MEMBERS, _EXITING = "meshwright/members", "meshwright/exiting"
 _NEWS, _ANSWERS, _REPORT = "meshwright/news", "meshwright/answers", "meshwright/report"
 
 _ANSWER_SECONDS = 1.5
@@ -92,6 +92,7 @@ class Watchdog:
         self.devices = Devices(store, _NEWS)
         self._me = Member.this_process()
         self._members: dict[int, Member] = {}
+        self._answered = set(range(size))
         self._trouble: Trouble | None = None
         self._report: str | None = None
         self._wake, self._reported, self._heard = (threading.Event() for _ in range(3))
@@ -117,6 +118,7 @@ class Watchdog:
         """Tell the others that calls after this rank's last cannot finish. This may block."""
         self._exiting = True
         self._heard.set()
+        self._store.put(f"{_EXITING}/{self._rank}", b"exiting")
         self._store.put(f"{_NEWS}/left", json.dumps([self._position().calls, how]).encode())
 
     def stop(self) -> None:
@@ -130,10 +132,8 @@ class Watchdog:
         """Keep rank 0 a moment longer: JAX aborts a process whose coordinator has gone."""
         deadline = time.monotonic() + _GRACE_SECONDS + 0.8
         while self._rank == 0 and time.monotonic() < deadline:
-            ended = [
-                it for it in self._neighbours().values() if not it.is_alive() or is_stopped(it.pid)
-            ]
-            if len(ended) == self._size - 1:
+            ended = {rank for rank, it in self._neighbours().items() if not it.is_alive()}
+            if self._answered - {0} <= ended:
                 return
             time.sleep(0.02)
 
@@ -143,10 +143,15 @@ class Watchdog:
             while not self._stopped:
                 if (trouble := self._look()) is not None:
                     self.alarmed = True
-                    self._finish(self._agree_on_report(trouble))
+                    report = self._agree_on_report(trouble)
+                    if self._rank == 0:
+                        self._answered = set(map(int, self._store.folder(_ANSWERS)))
+                    self._finish(report)
                     break
                 self._wake.wait(max(0.2, self._size / 1000))
         except RuntimeError as error:
+            if self._exiting and not self.alarmed:
+                return  # the service closes once all have left; had it died, JAX would abort us
             self._finish(self._own_report(f"cannot be reached ({headline(error)})"))
         if not self._heard.wait(_GRACE_SECONDS) and not survives_failures():
             self._end_process()
@@ -161,7 +166,7 @@ class Watchdog:
             found = self._store.folder(MEMBERS)
             self._members = {int(rank): Member.decode(data) for rank, data in found.items()}
         for rank, member in self._neighbours().items():
-            if not member.is_alive():
+            if not (member.is_alive() or self._left_with_us(rank)):
                 return Trouble(f"rank {rank} died (pid {member.pid} on {member.host})", absent=rank)
         if "left" in news:
             calls, how = json.loads(news["left"])
@@ -170,6 +175,9 @@ class Watchdog:
         if error := self.devices.keep_up(news, self._exiting or self.call_in_progress is not None):
             return Trouble(f"rank {self._rank} cannot start its devices: {headline(error)}")
         return own
+
+    def _left_with_us(self, rank: int) -> bool:
+        return self._exiting and self._store.get(f"{_EXITING}/{rank}") is not None
 
     def _neighbours(self) -> dict[int, Member]:
         return {rank: it for rank, it in sorted(self._members.items()) if self._me.can_see(it)}
@@ -195,6 +203,7 @@ class Watchdog:
         return text
 
     def _own_report(self, what: str) -> str:
+        """For when there is no service to agree on a report through."""
         at = self._position()
         cause = f"{self._trouble.cause}: " if self._trouble else ""
         head = f"{cause}rank 0, which hosts the coordination service, {what}"

@@ -182,8 +182,9 @@ class _Ranks:
         killed = [rank for rank, status in statuses.items() if status < 0 and rank not in aborted]
         if not killed and (claimed := self._notes.first_failure()) is not None:
             return claimed
-        if aborted and self._processes[0].returncode == 0:  # JAX's answer to a lost coordinator
-            return f"rank 0 exited while {name_ranks(aborted)} still needed it"
+        if aborted and self._processes[0].returncode == 0 and self._notes.is_joining(0):
+            # JAX aborts a process whose coordinator has gone.
+            return f"rank 0, the coordinator, exited, and {name_ranks(aborted)} aborted"
         suspects = killed or [rank for rank in statuses if rank not in aborted] or aborted
         return f"rank {suspects[0]} {describe_exit(statuses[suspects[0]])}" if suspects else None
 
