@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import meshwright as mw
+from meshwright._jax.jaxprs import unfiltered_errors
 from meshwright.checker.failures import raised_at
 from tests.checker.fixing import fixed, jax_types, load
 from tests.checker.programs import FAMILIES, programs
@@ -20,7 +21,7 @@ def test_verdicts_and_types_are_jaxs_and_printed_fixes_satisfy_it(family, tmp_pa
     verdicts = set()
     for program in programs(family, PER_EXPRESSION * len(FAMILIES[family])):
         module = load(tmp_path, program.text)
-        with mw.use_mesh(program.mesh):
+        with mw.use_mesh(program.mesh), unfiltered_errors():
             result = mw.check(module.f)(*program.args)
             verdicts.add(not result.errors)
             if result.errors:

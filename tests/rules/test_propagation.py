@@ -7,6 +7,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
+from meshwright._jax.jaxprs import unfiltered_errors
 from meshwright.checker.partition import partition
 from meshwright.graph.simplify import simplified
 from meshwright.model.layout import layout_of
@@ -35,7 +36,7 @@ def test_without_communication_the_rules_infer_jaxs_explicit_type(family, tmp_pa
     compared, auto = 0, mw.abstract_mesh({"x": 2, "y": 4})
     for program in programs(family, max(24, 5 * len(FAMILIES[family])), alone=True):
         fn = load(tmp_path, program.text).f
-        with mw.use_mesh(program.mesh):
+        with mw.use_mesh(program.mesh), unfiltered_errors():
             try:
                 (aval,) = jax.jit(fn).trace(*program.args).jaxpr.out_avals
             except Exception:

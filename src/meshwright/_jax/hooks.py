@@ -17,7 +17,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, core, pjit, shard_map, sharding_impls, source_info_util
+from jax._src import api, config, core, pjit, shard_map, sharding_impls, source_info_util
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.numpy import array_methods, indexing
 from jax._src.ops import scatter
@@ -58,15 +58,16 @@ class _ThisThread(threading.local):
 
 _here = _ThisThread()
 _lock = threading.Lock()
-_swapped: dict[FunctionType, CodeType] = {}
+_replaced: list[tuple[Any, str, Any]] = []
 _threads_intercepting = 0
-_cache_key = jax.make_user_context()
 _fresh_keys = itertools.count()
 
 
 def fresh_caches() -> Any:
     """A context in which JAX reuses no earlier trace, and whose traces it will not reuse."""
-    return _cache_key(next(_fresh_keys))
+    # This setting is part of the caches' keys, and otherwise matters only when lowering. Adding
+    # one of our own would change every key, so that all the user's functions compiled again.
+    return config.hlo_source_file_canonicalization_regex(f"^meshwright {next(_fresh_keys)}$")
 
 
 @contextlib.contextmanager
@@ -76,12 +77,8 @@ def intercepting(handler: Handler) -> Iterator[None]:
     try:
         with _lock:
             _threads_intercepting += 1
-            for function, hook in _hooks().items():
-                if function not in _swapped:
-                    _swapped[function], function.__code__ = (
-                        function.__code__,
-                        _detour(function, hook),
-                    )
+            if _threads_intercepting == 1:
+                _install()
         _here.handler = handler
         with fresh_caches():
             yield
@@ -89,8 +86,29 @@ def intercepting(handler: Handler) -> Iterator[None]:
         _here.handler, _here.jitted = outer, None
         with _lock:
             _threads_intercepting -= 1
-            while _swapped and not _threads_intercepting:
-                function, function.__code__ = _swapped.popitem()
+            while _replaced and not _threads_intercepting:
+                setattr(*_replaced.pop())
+
+
+def _install() -> None:
+    changes: list[tuple[Any, str, Any]] = [
+        (function, "__code__", _redirected(function, hook)) for function, hook in _hooks().items()
+    ]
+    # JAX looks these two up at each call, and running a script has replaced them already.
+    for name, hook in (("_infer_params", _jit_trace), ("_run_python_pjit", _jit_bind)):
+        changes.append((pjit, name, _detour(getattr(pjit, name), hook)))
+    for holder, name, new in changes:
+        _replaced.append((holder, name, getattr(holder, name)))
+        setattr(holder, name, new)
+
+
+def _detour(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    def detour(*args: Any, **kwargs: Any) -> Any:
+        if _here.handler is None:
+            return original(*args, **kwargs)
+        return hook(original, *args, **kwargs)
+
+    return detour
 
 
 def _template(*args: Any, **kwargs: Any) -> Any:
@@ -99,19 +117,13 @@ def _template(*args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _detour(function: FunctionType, hook: Callable[..., Any]) -> CodeType:
-    """Code that calls `hook(original, ...)` in an intercepting thread, else the original."""
+def _redirected(function: FunctionType, hook: Callable[..., Any]) -> CodeType:
+    """Code for `function` that takes the detour. It carries that as a constant."""
     original = FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__
     )
     original.__kwdefaults__ = function.__kwdefaults__
-
-    def detour(*args: Any, **kwargs: Any) -> Any:
-        if _here.handler is None:
-            return original(*args, **kwargs)
-        return hook(original, *args, **kwargs)
-
-    code = _template.__code__
+    code, detour = _template.__code__, _detour(original, hook)
     return code.replace(co_consts=tuple(detour if c == "the detour" else c for c in code.co_consts))
 
 
@@ -127,8 +139,6 @@ def _hooks() -> dict[FunctionType, Callable[..., Any]]:
     special = {
         core.Primitive.bind: _bind,
         source_info_util.UserContextManager.__exit__: _leave_equation,
-        pjit._infer_params: _jit_trace,
-        pjit._run_python_pjit: _jit_bind,
         pjit.with_sharding_constraint: _method("constraint"),
         sharding_impls.canonicalize_sharding: _spec,
         loops.map: _method("map"),

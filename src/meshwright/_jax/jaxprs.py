@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import core, pjit
+from jax._src import config, core, pjit
 from jax._src.interpreters import partial_eval, pxla
 from jax._src.state.types import RefEffect
-from jax.sharding import Mesh
 
 from meshwright._jax import stages
 
@@ -28,7 +27,8 @@ class Signature:
 
     A sharding is None where the compiler may choose. `given` are the arguments' own shardings, and
     `declared` those of `in_shardings`. `jaxpr` is `written` with JAX's high-level operations and
-    local references expanded, and is the same object if there are none.
+    local references expanded, and is the same object if there are none. `device_kind` is None
+    where the arguments are on no device.
     """
 
     jaxpr: Any
@@ -38,6 +38,12 @@ class Signature:
     declared: Sequence[Any]
     out_shardings: Sequence[Any]
     donated: Sequence[bool]
+    device_kind: str | None = None
+
+
+def unfiltered_errors() -> Any:
+    """A context in which JAX does not tidy tracebacks, which takes longer than a small trace."""
+    return config.traceback_filtering("off")
 
 
 def signature(program: stages.Program) -> Signature:
@@ -46,14 +52,18 @@ def signature(program: stages.Program) -> Signature:
     asked, _ = pjit._infer_params(
         program.fn._fun, program.fn._jit_info, program.args, program.kwargs
     )
+    given = [meta.sharding for meta in inner._meta_tys_flat]
+    shardings = (*given, *inner._params["in_shardings"])
+    placed = (s for s in shardings if isinstance(s, jax.sharding.Sharding) and s._is_concrete)
     return Signature(
         expanded(inner.jaxpr),
         asked.params["jaxpr"],
         traced.argument_paths,
-        named_shardings([meta.sharding for meta in inner._meta_tys_flat]),
+        named_shardings(given),
         named_shardings(inner._params["in_shardings"]),
         named_shardings(inner._params["out_shardings"]),
         inner._params["donated_invars"],
+        next((next(iter(s.device_set)).device_kind for s in placed), None),
     )
 
 
@@ -104,9 +114,3 @@ def dtype_name(dtype: Any) -> str:
 def type_name(aval: Any) -> str:
     """JAX's notation, such as "f32[8@x,4]"."""
     return aval.str_short(True).removeprefix("~")
-
-
-def device_kind(signature: Signature) -> str | None:
-    """The kind of device that the arguments are on, or None if they are on none."""
-    meshes = [s.mesh for s in (*signature.given, *signature.declared) if s is not None]
-    return next((m.devices.flat[0].device_kind for m in meshes if isinstance(m, Mesh)), None)

@@ -22,7 +22,7 @@ from meshwright.checker.partition import partition
 from meshwright.checker.results import CheckResult, LineTypes
 from meshwright.checker.specs import explicit_twin
 from meshwright.checker.structures import Tracing
-from meshwright.checker.warnings import silent_gathers, unknown_primitives
+from meshwright.checker.warnings import silent_moves, unknown_primitives
 from meshwright.graph.flatten import flatten
 from meshwright.graph.nodes import Graph
 from meshwright.graph.simplify import simplified
@@ -53,7 +53,12 @@ def check(fn: Callable[..., Any], *, as_explicit: bool = False) -> Callable[...,
     return checked
 
 
-def check_program(program: stages.Program, as_explicit: bool = False) -> CheckResult:
+def check_program(program: stages.Program, as_explicit: bool) -> CheckResult:
+    with jaxprs.unfiltered_errors():
+        return _check(program, as_explicit)
+
+
+def _check(program: stages.Program, as_explicit: bool) -> CheckResult:
     defined_at, misfits = stages.definition(program.fn), list(_misfits(program))
     declared = rejection = None
     try:
@@ -89,10 +94,16 @@ def check_program(program: stages.Program, as_explicit: bool = False) -> CheckRe
             handler.stopped(error)
         if handler.to_divert.keys() <= handler.diverted.keys():
             break
-    if not ledger.faults and not as_explicit:
+    if stop is None and not ledger.faults and not as_explicit:
         stop = rejection
     if stop is not None:
-        return _cut_short(program.name, ledger.faults, stop, defined_at)
+        if is_about_sharding(stop):
+            return _cut_short(program.name, [*ledger.faults, last_fault(stop, defined_at)], stop)
+        if not ledger.faults and rejection is not None and is_about_sharding(rejection):
+            ledger.faults.append(last_fault(rejection, defined_at))
+        if not ledger.faults:
+            raise cannot_trace(program.name, stop) from stop
+        return _cut_short(program.name, ledger.faults, stop)
     notes = _bare_spec_note(ledger.faults) if current.empty else []
     return _result(program.name, signature, ledger.faults, notes)
 
@@ -152,25 +163,14 @@ def _bare_spec_note(faults: list[Fault]) -> list[Finding]:
     return [Finding("bare-spec", "note", None, message, fix)]
 
 
-def _cut_short(
-    name: str, faults: list[Fault], error: Exception, defined_at: Source | None
-) -> CheckResult:
+def _cut_short(name: str, faults: list[Fault], error: Exception) -> CheckResult:
     """The result of a trace that ended with `error`."""
-    why = "no fix could be tried for this line"
+    why = f"going on raised {type(error).__name__}: {gist(error)}"
     if is_about_sharding(error):
-        faults = [*faults, last_fault(error, defined_at)]
-    elif faults:
-        why = f"this line raised {type(error).__name__}: {gist(error)}"
-    else:
-        raise cannot_trace(name, error) from error
-    stop = Finding(
-        "incomplete",
-        "warning",
-        raised_at(error) or defined_at,
-        f"the list may be incomplete: {why}, and nothing after it was checked",
-        "mend this line and check again",
-    )
-    return CheckResult(name, (*findings_of(faults, {}), stop), False, (), ())
+        why = "no fix could be tried for this line"
+    message = f"the list may be incomplete: {why}, and nothing after it was checked"
+    stop = Finding("incomplete", "warning", raised_at(error), message, "mend this and check again")
+    return CheckResult(name, (*findings_of(faults), stop), False, (), ())
 
 
 def _result(
@@ -180,14 +180,11 @@ def _result(
     same = signature.written is signature.jaxpr
     written = graph if same else flatten(jaxprs.unplaced(signature.written))
     types, results = _types_by_line(written), tuple(value.type.text for value in written.results)
-    counts: dict[Source | None, int] = {}
-    for op in graph.ops if faults else ():
-        counts.setdefault(op.source, op.region.count or 1)
-    errors = findings_of(faults, counts)
+    errors = findings_of(faults)
     others = [*unknown_primitives(graph), *notes]
     if _has_explicit_splits(graph) and len(graph.meshes) == 1:
         steps = partition(simplified(graph), Rules(), {})
-        others += silent_gathers(steps, {error.source for error in errors})
+        others += silent_moves(steps, graph.sizes, {error.source for error in errors})
     return CheckResult(name, (*errors, *ranked(others)), True, types, results)
 
 

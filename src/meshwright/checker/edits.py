@@ -6,6 +6,7 @@ import functools
 import itertools
 import linecache
 import re
+import tokenize
 from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -36,6 +37,11 @@ class Text:
 
     def __init__(self, lines: Sequence[str]) -> None:
         encoded = [line.encode() for line in lines]
+        for token in tokenize.generate_tokens(functools.partial(next, iter(lines), "")):
+            if token.type == tokenize.COMMENT:  # blanked, so that code can be joined into one line
+                row, column = token.start
+                code = lines[row - 1][:column].encode()
+                encoded[row - 1] = code.ljust(len(encoded[row - 1]) - 1) + b"\n"
         self.data = b"".join(encoded)
         self.starts = [0, *itertools.accumulate(map(len, encoded))]
         self.ending_at: dict[tuple[int | None, int | None], list[Node]] = {}
@@ -174,8 +180,7 @@ def _outermost(edits: Sequence[Edit]) -> list[Edit]:
 
 
 def one_line(code: str) -> str:
-    """Code with its comments and line breaks taken out."""
-    code = re.sub(r"\s+#[^\n'\"]*\n", "\n", code)
+    """Code with its line breaks taken out."""
     code = re.sub(r"(?<=[(\[])\s*\n\s*|\s*\n\s*(?=[)\],.]|$)", "", code)
     return re.sub(r"\s*\n\s*", " ", code)
 
@@ -189,5 +194,5 @@ def text_of(file: str) -> Text | None:
 def _parsed(lines: tuple[str, ...]) -> Text | None:
     try:
         return Text(lines) if lines else None
-    except SyntaxError:
+    except (SyntaxError, tokenize.TokenError):
         return None

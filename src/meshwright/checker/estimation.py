@@ -51,7 +51,7 @@ def estimate_program(program: stages.Program, target: Target | None) -> Estimate
     except Exception as error:
         raise cannot_trace(program.name, error) from error
     graph = simplified(flatten(signature))
-    return price(graph, target or _own_target(graph, signature), program.name)
+    return price(graph, target or own_target(graph, signature.device_kind), program.name)
 
 
 def price(graph: Graph, target: Target, name: str) -> Estimate:
@@ -143,9 +143,9 @@ def _plausible(target: Target) -> Target:
     return target
 
 
-def _own_target(graph: Graph, signature: jaxprs.Signature) -> Target:
+def own_target(graph: Graph, kind: str | None) -> Target:
+    """The machine that the program's arguments are on, given JAX's name for its devices."""
     count = math.prod(graph.meshes[0].values()) if graph.meshes else 1
-    kind = jaxprs.device_kind(signature)
     if kind is not None and kind != "cpu":
         words = kind.lower().replace("v5 lite", "v5e").replace("v6 lite", "v6e")
         words = "v5p" if words.endswith("v5") else words

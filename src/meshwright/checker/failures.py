@@ -34,7 +34,7 @@ def is_about_sharding(error: Exception) -> bool:
     if isinstance(error, NameError | AttributeError | ImportError | OSError):
         return False
     message = error.message if isinstance(error, MeshwrightError) else str(error)
-    return _ABOUT_SHARDING.search(message.partition("\n---")[0]) is not None
+    return _ABOUT_SHARDING.search(message) is not None
 
 
 def last_fault(error: Exception, fallback: Source | None) -> Fault:

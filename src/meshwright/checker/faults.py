@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from meshwright.checker.edits import Edit, text_of
@@ -18,7 +18,7 @@ class Fault:
     """One error. Its fix is `edits` to the source, and `advice` where no edit can say it.
 
     `moves` are what the fixed expression sends each time it runs, or None if that is unknown.
-    `place` tells apart the expressions on one line.
+    `trips` is how often enclosing loops run it. `place` tells apart the expressions on one line.
     """
 
     code: str
@@ -28,20 +28,19 @@ class Fault:
     edits: list[Edit] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     moves: Sequence[Move] | None = ()
+    trips: int | None = 1
     place: object = None
 
 
-def findings_of(faults: Iterable[Fault], counts: Mapping[Source | None, int]) -> list[Finding]:
-    """`counts` has the number of times that each line runs."""
+def findings_of(faults: Iterable[Fault]) -> list[Finding]:
     by_line: dict[Source | None, dict[object, list[Fault]]] = {}
     for fault in faults:
         by_line.setdefault(fault.source, {}).setdefault((fault.place, fault.code), []).append(fault)
-    return [
-        _finding([*places.values()], counts.get(source, 1)) for source, places in by_line.items()
-    ]
+    return [_finding(list(places.values())) for places in by_line.values()]
 
 
-def _finding(places: list[list[Fault]], count: int) -> Finding:
+def _finding(places: list[list[Fault]]) -> Finding:
+    """`places` has, for each faulty expression on a line, the faults of each visit to it."""
     firsts = [visits[0] for visits in places]
     first, fix = firsts[0], _fix(firsts)
     details = list(first.details)
@@ -55,12 +54,15 @@ def _finding(places: list[list[Fault]], count: int) -> Finding:
             f"spec in; that call needs: {other}"
             for other, visit in list(others.items())[:2]
         )
-    if any(fault.moves is None for fault in firsts):
+    faults = [fault for visits in places for fault in visits]
+    if any(fault.moves is None for fault in faults):
         sent = None
         details.append("what the fix costs is unknown")
     else:
+        sent = sum(move.wire_bytes * (f.trips or 1) for f in faults for move in f.moves or ())
+        trips = [visit.trips for visit in max(places, key=lambda visits: bool(visits[0].moves))]
+        count = None if None in trips else sum(filter(None, trips))
         moves = [move for fault in firsts for move in fault.moves or ()]
-        sent = sum(move.wire_bytes for move in moves) * count
         details.append(f"with the fix, {describe_moves(moves, count)}")
     unique = tuple(dict.fromkeys(details))
     return Finding(first.code, "error", first.source, first.message, fix, unique, sent)
@@ -83,7 +85,7 @@ def describe_moves(moves: Sequence[Move], count: int | None = 1) -> str:
     listed = ", ".join(
         text if n == 1 else f"{text} ({n} times)" for text, n in alike.most_common(4)
     )
-    trips = "" if count == 1 else f" on each of {plural(count, 'trip')}" if count else " each time"
+    trips = "" if count == 1 else f" on each of {plural(count, 'run')}" if count else " each time"
     more = ", and more" if len(alike) > 4 else ""
     return (
         f"each device sends {format_bytes(sum(m.wire_bytes for m in moves))}{trips}: {listed}{more}"
@@ -93,5 +95,5 @@ def describe_moves(moves: Sequence[Move], count: int | None = 1) -> str:
 def gist(error: BaseException) -> str:
     """The start of an error's message, on one line, without JAX's requests for bug reports."""
     text = " ".join(str(error).split()) or type(error).__name__
-    text = re.split(r" Please file| This error occurs at| -{20}| For simplicity, JAX", text)[0]
+    text = re.split(r" Please file| This error occurs at", text)[0]
     return text if len(text) <= 400 else text[:400].rpartition(" ")[0] + " ..."

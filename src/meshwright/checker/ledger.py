@@ -1,13 +1,15 @@
 """The faults of one trace, and the code that the user would write for each."""
 
 import ast
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
+from meshwright._jax import hooks
 from meshwright._jax.calls import is_array
 from meshwright._jax.jaxprs import type_name
 from meshwright.checker.faults import Fault
@@ -29,6 +31,7 @@ class Ledger:
     def __init__(self, base: FrameType, defined_at: Source | None) -> None:
         self.base, self.defined_at = base, defined_at
         self.faults: list[Fault] = []
+        self._trips: int | None = 1
         self._awaited: tuple[FrameType, list[Fault]] | None = None
 
     def site(self) -> Site:
@@ -36,8 +39,27 @@ class Ledger:
 
     def record(self, site: Site, code: str, message: str, details: Iterable[str]) -> Fault:
         place = site.text.span(site.node) if site.text and site.node else None
-        self.faults.append(Fault(code, site.source, message, list(details), place=place))
+        self.faults.append(
+            Fault(code, site.source, message, list(details), trips=self._trips, place=place)
+        )
         return self.faults[-1]
+
+    def looping(self, body: Callable[..., Any], trips: int | None) -> Callable[..., Any]:
+        """`body`, with its faults counted `trips` times, however often JAX traces it."""
+        first: list[int] = []
+
+        def traced(*args: Any) -> Any:
+            outer, again = self._trips, bool(first)
+            first.append(len(self.faults))
+            del self.faults[first[0] :]
+            self._trips = None if outer is None or trips is None else outer * trips
+            try:
+                with hooks.fresh_caches() if again else contextlib.nullcontext():
+                    return body(*args)
+            finally:
+                self._trips = outer
+
+        return traced
 
     def await_library(self, fault: Fault, site: Site, mesh: AbstractMesh, remedy: str) -> None:
         """The user can only change their call of a library, whose result is yet to come."""

@@ -46,6 +46,13 @@ class Memory:
 def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layout]) -> Memory:
     run = _Simulation(graph, steps, layouts)
     traffic = [run.execute(index, step) for index, step in enumerate(steps)]
+    indices = {step.op: index for index, step in enumerate(steps)}
+    for index, step in enumerate(steps):  # a loop's result is written by the line that computes it
+        if step.op.name in ("loop_next", "scan_stack") and step.op.operands[0] not in run.stored:
+            maker = indices.get(step.op.operands[0].producer or step.op, index)
+            if steps[maker].op.region is step.op.region:
+                moved, traffic[index] = traffic[index], 0
+                traffic[maker] += moved
     spare = [(v.type.dtype, run.size(v)) for v in graph.donated]
     output_bytes = 0
     for value in graph.results:

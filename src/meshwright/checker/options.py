@@ -176,6 +176,8 @@ def options(
         if out_sharding and len(results) == 1:
             found.append(dataclasses.replace(found[-1], remedy="out_sharding"))
     changes = [operands for _, operands in candidates]
+    for axes in dict.fromkeys(axes for layout in given for axes in layout if axes):
+        changes.append(tuple(tuple(() if at == axes else at for at in layout) for layout in given))
     for operands in list(changes) if len(given) <= 4 else ():
         changes += [(*given[:i], at, *given[i + 1 :]) for i, at in enumerate(operands)]
     for operands in dict.fromkeys(changes):

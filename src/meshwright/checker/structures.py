@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 from jax.tree_util import SequenceKey, keystr
 
@@ -39,10 +40,11 @@ Attempt = Callable[[Any, Callable[[Any], Any]], Any]
 
 
 class _Body(NamedTuple):
-    """A loop's function, and where the carry is in what it returns."""
+    """A loop's function, where the carry is in what it returns, and how often it runs."""
 
     function: Any
     carry_path: tuple[Any, ...]
+    trips: int | None
 
 
 class Tracing(CallRepairs):
@@ -128,21 +130,24 @@ class Tracing(CallRepairs):
         if not callable(f):
             return run(f, init, xs, *args, **kwargs)
 
+        length = kwargs.get("length", args[0] if args else None)
+        trips = next((np.shape(leaf)[0] for leaf in leaves if np.ndim(leaf)), length)
+
         def attempt(start: Any, finish: Callable[[Any], Any]) -> Any:
             def body(carry: Any, x: Any) -> Any:
                 out = f(carry, x)
                 paired = isinstance(out, tuple | list) and len(out) == 2
                 return (finish(out[0]), out[1]) if paired else out
 
-            return run(body, start, xs, *args, **kwargs)
+            return run(self.ledger.looping(body, trips), start, xs, *args, **kwargs)
 
-        return self.loop(init, attempt, _Body(f, (SequenceKey(0),)))
+        return self.loop(init, attempt, _Body(f, (SequenceKey(0),), trips))
 
     def while_loop(self, run: Any, /, cond_fun: Any, body_fun: Any, init_val: Any) -> Any:
         def attempt(start: Any, finish: Callable[[Any], Any]) -> Any:
-            return run(cond_fun, lambda carry: finish(body_fun(carry)), start)
+            return run(cond_fun, self.ledger.looping(lambda c: finish(body_fun(c)), None), start)
 
-        return self.loop(init_val, attempt, _Body(body_fun, ()))
+        return self.loop(init_val, attempt, _Body(body_fun, (), None))
 
     def loop(self, init: Any, attempt: Attempt, body: _Body) -> Any:
         """Trace a loop. Where fixes in its body change a carry's type, others may keep it."""
@@ -207,6 +212,8 @@ class Tracing(CallRepairs):
         message = f"the loop's {which} changes type from one trip to the next"
         detail = f"it is {type_name(first[index])} at first, and the body returns {type_name(out)}"
         fault = self.ledger.record(site, "carry-mismatch", message, [detail])
+        if any(type_of(seen.avals[i]).layout != type_of(carried[i]).layout for i in returned):
+            fault.trips = fault.trips and body.trips and fault.trips * body.trips
         for index, node in enumerate(nodes):
             name = f"the initial `{names[index]}`"
             self.prescribe_cast(fault, site, node, name, first[index], carried[index])

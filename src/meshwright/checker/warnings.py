@@ -5,14 +5,14 @@ from collections.abc import Container, Iterator, Sequence
 from meshwright.checker.faults import describe_moves
 from meshwright.checker.partition import Step, argument_behind
 from meshwright.graph.nodes import Graph, Op, Value
-from meshwright.model.finding import Finding
-from meshwright.model.layout import format_axes, format_spec
+from meshwright.model.finding import Finding, Severity
+from meshwright.model.layout import AxisSizes, format_axes, format_spec
 from meshwright.model.source import Source
 from meshwright.model.units import format_bytes
 from meshwright.rules.resharding import Move
 from meshwright.rules.table import is_known, kernel_name
 
-#: A gather that sends less than this in a call is a note.
+#: A line that sends less than this in a call is a note.
 LARGE = 64 * 1024
 
 
@@ -48,31 +48,39 @@ def _example_rule(op: Op) -> str:
     return ",".join(map(term, op.operands)) + "->" + ",".join(map(term, op.results))
 
 
-def silent_gathers(steps: Sequence[Step], ignored: Container[Source | None]) -> Iterator[Finding]:
-    """Lines that gather along Explicit axes, where nothing in them asks for that."""
+def silent_moves(
+    steps: Sequence[Step], sizes: AxisSizes, ignored: Container[Source | None]
+) -> Iterator[Finding]:
+    """Lines that gather or shuffle an array along Explicit axes, though nothing in them says so."""
     by_line: dict[Source | None, list[tuple[Step, Value, Move]]] = {}
     for step in steps:
-        if step.op.source in ignored or step.op.name in _REQUESTS or not is_known(step.op):
-            continue
-        typed = all(value.type.explicit for value in step.op.results if value.shape)
-        for value, move in step.moves() if typed and not step.rule.sends else ():
-            if move.kind == "all-gather" and set(move.axes) <= set(value.type.explicit):
-                by_line.setdefault(step.op.source, []).append((step, value, move))
-    for source, gathers in by_line.items():
-        sent = sum(move.wire_bytes * (step.op.region.count or 1) for step, _, move in gathers)
-        step, value, move = max(gathers, key=lambda gather: gather[2].result_bytes)
-        path = argument_behind(value)
+        op = step.op
+        asked = op.name in _REQUESTS or step.rule.sends or op.source in ignored
+        if not asked and is_known(op) and all(v.type.explicit for v in op.results if v.shape):
+            for value, move in step.moves():
+                if set(move.axes) <= set(value.type.explicit) and _is_wholesale(value, move, sizes):
+                    by_line.setdefault(op.source, []).append((step, value, move))
+    for source, found in by_line.items():
+        sent = sum(move.wire_bytes * (step.op.region.count or 1) for step, _, move in found)
+        step, value, move = max(found, key=lambda each: each[2].wire_bytes)
+        path, axes = argument_behind(value), format_axes(move.axes)
         what = f"`{path}`, {value.type.text}," if path else value.type.text
-        yield Finding(
-            "silent-gather",
-            "warning" if sent >= LARGE else "note",
-            source,
-            f"`{step.op.name}` gathers {what} over {format_axes(move.axes)}, to "
-            f"{format_bytes(move.result_bytes)} on each device",
-            _remedy(step, value),
-            (describe_moves([move for _, _, move in gathers], step.op.region.count),),
-            sent,
-        )
+        if move.kind == "all-gather":
+            code, fix = "silent-gather", _remedy(step, value)
+            effect = f"gathers {what} over {axes}, to {format_bytes(move.result_bytes)} a device"
+        else:
+            code, effect = "silent-shuffle", f"moves most of {what} between devices along {axes}"
+            fix = f"give {axes} to a dimension that this line leaves as it is"
+        details = (describe_moves([move for _, _, move in found], step.op.region.count),)
+        severity: Severity = "warning" if sent >= LARGE else "note"
+        yield Finding(code, severity, source, f"`{step.op.name}` {effect}", fix, details, sent)
+
+
+def _is_wholesale(value: Value, move: Move, sizes: AxisSizes) -> bool:
+    """Sums are the work that was asked for, and a halo is small."""
+    if move.kind == "collective-permute":
+        return 2 * move.result_bytes >= value.type.bytes(value.type.layout, sizes)
+    return move.kind in ("all-gather", "all-to-all")
 
 
 _REQUESTS = frozenset({"reshard", "sharding_constraint", "manual_enter", "manual_exit"})

@@ -35,8 +35,8 @@ def types_view(result: CheckResult) -> Group:
     for file, typed in itertools.groupby(result.lines, key=lambda each: each.source.file):
         table = Table.grid(padding=(0, 1))
         table.add_column(justify="right", style="blue", no_wrap=True)
-        table.add_column(overflow="fold", max_width=62)
-        table.add_column(overflow="fold", min_width=28)
+        table.add_column(overflow="ellipsis", no_wrap=True, max_width=58)
+        table.add_column(overflow="fold", min_width=34)
         previous = None
         for source, types in ((each.source, each.types) for each in typed):
             if previous is not None and source.line - previous <= _WIDEST_GAP:

@@ -18,11 +18,11 @@ _ROWS = 8
 def view(cost: Estimate) -> Group:
     mesh = ", ".join(f"{axis}={size}" for axis, size in cost.mesh.items()) or "none"
     room = f" of {format_bytes(cost.capacity_bytes)}" if cost.capacity_bytes else ""
+    hidden = f" ({_seconds(cost.hidden_seconds)} more is hidden)"
     totals = {
         "time": f"{_seconds(cost.seconds)}, bound by {cost.bound}: "
         f"{_seconds(cost.arithmetic_seconds)} arithmetic, {_seconds(cost.memory_seconds)} memory, "
-        f"{_seconds(cost.exposed_seconds)} communication ({_seconds(cost.hidden_seconds)} more is "
-        "hidden)",
+        f"{_seconds(cost.exposed_seconds)} communication{hidden if cost.hidden_seconds else ''}",
         "memory": f"{format_bytes(cost.peak_bytes)}{room}: {format_bytes(cost.argument_bytes)} "
         f"arguments, {format_bytes(cost.output_bytes)} outputs, "
         f"{format_bytes(cost.temporary_bytes)} temporaries",

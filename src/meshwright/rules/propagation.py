@@ -23,7 +23,8 @@ _SEE_THROUGH = frozenset(
 def made_on_the_spot(graph: Graph, rules: Rules) -> set[Value]:
     """Values that come from indices, constants and scalars alone.
 
-    The compiler makes them afresh for each use, in whatever layout that use needs.
+    The compiler makes them afresh for each use, in whatever layout that use needs, unless
+    their types say otherwise.
     """
     made = {value for value in graph.constants if value.pin is None}
     tied = {value for tie in graph.ties for value in tie}
@@ -31,7 +32,7 @@ def made_on_the_spot(graph: Graph, rules: Rules) -> set[Value]:
         cheap = rules[op].family in ("view", "elementwise", "copy") and "random" not in op.name
         if cheap and all(value in made or not value.shape for value in op.operands):
             made.update(v for v in op.results if v.pin is None and v not in tied)
-    return made
+    return {value for value in made if not value.type.explicit}
 
 
 def propagate(graph: Graph, rules: Rules) -> dict[Value, Layout]:

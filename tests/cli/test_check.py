@@ -1,0 +1,42 @@
+"""The command, in real processes."""
+
+import json
+import subprocess
+import sys
+
+SCRIPT = """\
+import jax, jax.numpy as jnp
+from jax import P
+types = (jax.sharding.AxisType.{},) * 2
+mesh = jax.make_mesh((jax.device_count() // 2, 2), ("data", "model"), types)
+jax.set_mesh(mesh)
+@jax.jit
+def step(x, w):
+    h = jnp.tanh(x)
+    return h @ w
+x = jax.device_put(jnp.ones((4096, 4096)), P("data", "model"))
+step(x, jax.device_put(jnp.ones((4096, 512)), P("model")))
+"""
+
+
+def check(folder, axis_type, *words):
+    (folder / "train.py").write_text(SCRIPT.format(axis_type))
+    command = [sys.executable, "-m", "meshwright", "check", "train.py", *words]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=folder)
+
+
+def test_errors_types_and_json_from_an_unmodified_script(tmp_path):
+    done = check(tmp_path, "Explicit", "--target", "v5e:8x8", "--types", "--json", "out.json")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "8 |     h = jnp.tanh(x) f32[4096@data,4096@model]" in done.stdout
+    assert "jnp.matmul(h, w, out_sharding=P('data', None))" in done.stdout
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert [finding["source"]["line"] for finding in saved["findings"]] == [9]
+
+
+def test_a_sound_step_is_priced_for_the_target_and_as_explicit_finds_what_it_lacks(tmp_path):
+    done = check(tmp_path, "Auto", "--target", "h100:16")
+    assert done.returncode == 0
+    assert "no sharding errors" in done.stdout and "Estimate for `step` on h100:16" in done.stdout
+    done = check(tmp_path, "Auto", "--target", "h100:16", "--as-explicit")
+    assert done.returncode == 1 and "error[ambiguous-product]" in done.stdout
