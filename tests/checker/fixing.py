@@ -21,6 +21,7 @@ def load(folder, text):
     spec = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    del sys.modules[name]
     return module
 
 

@@ -68,9 +68,8 @@ def test_the_price_of_a_fix_is_what_the_compiler_sends(tmp_path):
     text = (
         "import jax, jax.numpy as jnp\nfrom jax import P\n"
         "def f(a, b):\n"
-        "    start = jnp.zeros((8, 8), out_sharding=P('x'))\n"
-        "    c = jax.lax.fori_loop(0, 3, lambda _, c: jnp.einsum('ij,jk->ik', c * a, b), start)\n"
-        "    return jnp.roll(c, 1, 0)\n"
+        "    c = jax.lax.map(lambda scale: jnp.einsum('ij,jk->ik', scale * a, b), jnp.arange(3))\n"
+        "    return jnp.roll(c, 1, 1)\n"
     )
     module, args = load(tmp_path, text), (square("x", "y", mesh=mesh), square("y", mesh=mesh))
     with mw.use_mesh(mesh):
@@ -169,6 +168,17 @@ def test_a_value_from_another_mesh_is_an_error():
     assert all(words in error.fix for words, error in zip(advice, result.errors, strict=True))
 
 
+def test_values_must_follow_a_change_of_types():
+    def f(a):
+        with mw.use_mesh(AUTO):
+            b = jnp.roll(a, 1, 0)  # other-mesh
+        c = 2 * b  # other-mesh
+        return mw.mesh_cast(a, P("y")), c  # sharding-error
+
+    errors = checked(f, square("x")).errors
+    assert "mw.mesh_cast(b)" in errors[1].fix and "jax.reshard" in errors[2].fix
+
+
 def test_specs_that_cannot_be_are_errors():
     def f(a):
         b = jax.reshard(a, P("x", "x"))  # repeated-axis
@@ -261,6 +271,12 @@ def test_code_with_no_source_still_gets_fixes():
     with mw.use_mesh(MESH):
         (error,) = mw.check(scope["f"])(square("x", "y"), square("y")).errors
     assert "out_sharding=P('x', None)" in error.fix and "jax.reshard(..., P())" in error.fix
+
+
+def test_a_function_of_jaxs_own_can_be_checked():
+    result = mw.check(jnp.cumsum)(array((8,), "x"))
+    assert result.complete and result.errors[0].source is None
+    assert "jax.reshard(..., P())" in result.errors[0].fix and result.errors[0].cost_bytes == 24
 
 
 def test_a_jitted_function_keeps_its_static_arguments_and_keywords():

@@ -4,8 +4,8 @@ import functools
 from types import CodeType, FrameType
 from typing import Any
 
+from jax._src.core import JaxprEqn
 from jax._src.lib import xla_client
-from jax.extend.core import JaxprEqn
 
 from meshwright.model.source import Source, owner
 

@@ -13,6 +13,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
@@ -182,6 +183,8 @@ def _guarded(run: Any, args: Any, kwargs: Any, describe: Callable[[], Call]) -> 
     except Exception as error:
         if _here.handler is None or _within_guard(sys._getframe(1)):
             raise
+        if any(owner(f.f_code.co_filename) == "user" for f, _ in walk_tb(error.__traceback__)):
+            raise  # it comes from a line of the user's further in, which has had its chance
         return _here.handler.failed(describe(), error)
 
 
@@ -238,7 +241,8 @@ def failed_primitive(error: Exception) -> str | None:
 
 def _jit_trace(run: Any, fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
     """The first half of a call of a jitted function, which finds its jaxpr."""
-    if _is_the_users(fun) or core.trace_state_clean():
+    if (own := _is_the_users(fun)) or core.trace_state_clean():
+        fun = fun if own else _as_one_call(fun)
         retyped = {
             field: tuple(map(_retyped_sharding, getattr(info, field)))
             for field in ("in_shardings_leaves", "out_shardings_leaves")
@@ -248,6 +252,12 @@ def _jit_trace(run: Any, fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
     traced, repaired = _guarded_half(run, (fun, info, args, kwargs), fun, info, args, kwargs)
     _here.jitted = None if repaired else (traced[0], info)
     return traced
+
+
+@functools.lru_cache(maxsize=1)  # the same object each time, so that JAX traces it once
+def _as_one_call(fun: Any) -> Any:
+    """Where the function under check is itself a library's, its whole body is the call to mend."""
+    return functools.wraps(fun)(functools.partial(_call, fun))
 
 
 def _jit_bind(run: Any, params: Any, operands: Any, fun: Any, args: Any, kwargs: Any) -> Any:

@@ -16,7 +16,8 @@ _VERSION = jax.__version_info__[:2]
 #: Older compilers gather the whole operand of an FFT, even along dimensions it leaves alone.
 FFT_KEEPS_BATCH_SPLIT = _VERSION >= (0, 12)
 
-ShapedArray = core.ShapedArray
+# `jax.extend.core` has some of these, but importing it adds settings to the keys of JAX's caches.
+Literal, ShapedArray, valid_jaxtype = core.Literal, core.ShapedArray, core.valid_jaxtype
 #: Not a `ValueError`, but JAX raises those for sharding errors too.
 ShardingTypeError = core.ShardingTypeError
 
@@ -54,7 +55,7 @@ def signature(program: stages.Program) -> Signature:
     )
     given = [meta.sharding for meta in inner._meta_tys_flat]
     shardings = (*given, *inner._params["in_shardings"])
-    placed = (s for s in shardings if isinstance(s, jax.sharding.Sharding) and s._is_concrete)
+    placed: Any = (s for s in shardings if isinstance(s, jax.sharding.Sharding) and s._is_concrete)
     return Signature(
         expanded(inner.jaxpr),
         asked.params["jaxpr"],

@@ -30,7 +30,7 @@ from meshwright.mesh.context import use_mesh
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding, ranked
 from meshwright.model.layout import fitted, format_spec, format_type, layout_of
-from meshwright.model.source import Source
+from meshwright.model.source import Source, owner
 from meshwright.rules.table import Rules
 
 _PASSES = 4
@@ -60,6 +60,8 @@ def check_program(program: stages.Program, as_explicit: bool) -> CheckResult:
 
 def _check(program: stages.Program, as_explicit: bool) -> CheckResult:
     defined_at, misfits = stages.definition(program.fn), list(_misfits(program))
+    if defined_at and owner(defined_at.file) == "engine":
+        defined_at = None
     declared = rejection = None
     try:
         signature = jaxprs.signature(program)

@@ -9,7 +9,7 @@ from meshwright.model.errors import MeshwrightError
 from meshwright.model.source import Source, owner, user_frames
 
 _ABOUT_SHARDING = re.compile(
-    r"(?i:shard|\bmesh\b|partition|varying|pcast|unreduced)|\b(in|out)_specs\b|\d@[\w(]|\{V:"
+    r"(?i:shard|mesh|partition|varying|pcast|unreduced)|\b(in|out)_specs\b|\d@[\w(]|\{V:"
 )
 
 

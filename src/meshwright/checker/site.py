@@ -10,10 +10,10 @@ from types import FrameType
 from typing import Any
 
 import jax
-from jax.extend.core import valid_jaxtype
 
 from meshwright._jax.calls import is_array
 from meshwright._jax.frames import Position, line_at, replayed_position
+from meshwright._jax.jaxprs import valid_jaxtype
 from meshwright.checker.edits import Node, Text, one_line, text_of
 from meshwright.model.source import Source, owner
 
@@ -146,8 +146,10 @@ def _parts(node: Node, callee: FrameType) -> Iterator[tuple[ast.expr, Any]]:
         yield from zip([node.value], values[1:], strict=False)
     elif isinstance(node, ast.BinOp | ast.Compare):
         right = node.right if isinstance(node, ast.BinOp) else node.comparators[0]
-        if len(values) == 2 and all(map(is_array, values)):  # else it may have been reflected
-            yield from zip([node.left, right], values, strict=True)
+        # With one array, Python may have swapped the sides. A literal shows which is which.
+        sides = [side for side in (node.left, right) if not isinstance(side, ast.Constant)]
+        if len(sides) == len(arrays := list(filter(is_array, values))):
+            yield from zip(sides, arrays, strict=True)
     elif isinstance(node, ast.Call):
         if positional[:1] == ["self"] and values:
             yield from _receiver(node.func, values.pop(0), callee.f_code.co_name)

@@ -121,7 +121,10 @@ class Tracing(CallRepairs):
                 self.loop_over_shards(site, "scan", leaves[split[0]]),
                 site.nodes_of(leaves),
             )
-            fault.details.append("if the steps are independent, jax.vmap needs no communication")
+            fault.details.append(
+                "the fix has every device do every step. Independent steps are better as jax.vmap, "
+                "and microbatches are better split along their own batch dimension"
+            )
             for index in split:
                 x, name = leaves[index], f"`xs{keystr(pairs[index][0])}`"
                 to = sharding_on(jax.typeof(x).sharding.mesh, ((), *layout_in_type(x)[1:]))

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 
 from meshwright._jax import jaxprs
@@ -152,7 +151,7 @@ class _Builder:
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [
-                self.constant(a.aval, a.val, outer) if isinstance(a, Literal) else values[a]
+                self.constant(a.aval, a.val, outer) if isinstance(a, jaxprs.Literal) else values[a]
                 for a in atoms
             ]
 
