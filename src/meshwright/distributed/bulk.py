@@ -32,6 +32,10 @@ def _swap_rows(rows: jax.Array) -> jax.Array:
     return lax.all_to_all(rows, _AXIS, 0, 0, tiled=True)
 
 
+def _trade_rows(rows: jax.Array) -> jax.Array:
+    return lax.ppermute(rows, _AXIS, [(0, 1), (1, 0)])
+
+
 def _add_rows(rows: jax.Array) -> jax.Array:
     return lax.psum(rows, _AXIS)
 
@@ -45,6 +49,7 @@ class Bulk:
 
     def __init__(self, device_ids: Sequence[int], rank: int) -> None:
         by_id = {device.id: device for device in jax.devices()}
+        self._rank = rank
         self._size, self._device = len(device_ids), by_id[device_ids[rank]]
         mesh = Mesh(np.array([by_id[i] for i in device_ids]), (_AXIS,))
         spec = PartitionSpec(_AXIS)
@@ -53,7 +58,7 @@ class Bulk:
             body: jax.jit(
                 jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
             )
-            for body in (_gather_rows, _swap_rows, _add_rows)
+            for body in (_gather_rows, _swap_rows, _trade_rows, _add_rows)
         }
         self._row = min(_LONGEST_ROW, _row_for(_MOST_ROW_BYTES // self._size))
         self._stage = np.empty(0, np.uint8)
@@ -91,7 +96,10 @@ class Bulk:
             part, target = values[start : start + step], out[start : start + step]
             each = _row_for(-(-len(part) // shares) * widest) // widest
             rows = self._staged(part, shares, each)
-            if shares == 1:
+            if self._size == 2:  # a gather would copy our own row back to us
+                pair = part, self._run(wait, _trade_rows, rows)[0, : len(part)]
+                combine(pair[::-1] if self._rank else pair, target)
+            elif shares == 1:
                 combine(self._run(wait, _gather_rows, rows)[:, : len(part)], target)
             else:
                 share = np.empty((1, each), out.dtype)

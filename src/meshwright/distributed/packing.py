@@ -1,5 +1,6 @@
 """A pytree of numbers as one vector per dtype, and the arithmetic on those."""
 
+import contextlib
 import functools
 import operator
 import sys
@@ -16,7 +17,10 @@ from meshwright.distributed.call import SMALL_BYTES, Call
 from meshwright.model.errors import MeshwrightError
 
 _NUMBERS = (int, float, complex)
-_ARRAYS = (np.ndarray, np.generic, jax.Array)
+_ON_HOST = (np.ndarray, np.generic)
+_ARRAYS = (*_ON_HOST, jax.Array)
+
+_latest: tuple[Any, list[str]] = (None, [])
 
 
 class Packed:
@@ -24,14 +28,13 @@ class Packed:
 
     def __init__(self, helper: str, tree: Any, mean: bool) -> None:
         self._mean = mean
-        found, self._structure = jax.tree.flatten_with_path(tree)
-        self._leaves = [leaf for _, leaf in found]
+        self._leaves, self._structure = jax.tree.flatten(tree)
         self._results: dict[int, Any] = {}
         self._layout: dict[str, str] = {}
         self._numbers: dict[int, Any] = {}
         self._groups: dict[np.dtype, dict[int, np.ndarray]] = {}
-        for index, (keys, leaf) in enumerate(found):
-            path = "x" + jax.tree_util.keystr(keys)
+        paths = _paths(tree, self._structure)
+        for index, (path, leaf) in enumerate(zip(paths, self._leaves, strict=True)):
             if isinstance(leaf, _NUMBERS) and not isinstance(leaf, np.generic):
                 self._layout[path] = "a Python number"
                 self._numbers[index] = leaf
@@ -67,6 +70,8 @@ class Packed:
         results = [self._results[index] for index in range(len(self._leaves))]
         single = []
         for index, leaf in enumerate(self._leaves):
+            if isinstance(leaf, np.ndarray):
+                continue
             if isinstance(leaf, np.generic):
                 results[index] = results[index][()]
             elif isinstance(leaf, jax.Array):
@@ -120,6 +125,17 @@ def _type_name(dtype: np.dtype, shape: tuple[int, ...]) -> str:
     return arrays.type_of(jax.ShapeDtypeStruct(shape, dtype))
 
 
+def _paths(tree: Any, structure: Any) -> list[str]:
+    """The leaves' names. A loop sums the same tree again and again, so the latest are kept."""
+    global _latest
+    with contextlib.suppress(ValueError, TypeError):  # a node's static data may not compare
+        if structure == _latest[0]:
+            return _latest[1]
+    found = jax.tree.leaves_with_path(tree)
+    _latest = structure, ["x" + jax.tree_util.keystr(keys) for keys, _ in found]
+    return _latest[1]
+
+
 def _to_host(helper: str, leaf: Any, path: str) -> np.ndarray:
     is_array = isinstance(leaf, _ARRAYS)
     if not is_array or isinstance(leaf, np.ma.MaskedArray) or not _is_summable(leaf.dtype):
@@ -129,15 +145,15 @@ def _to_host(helper: str, leaf: Any, path: str) -> np.ndarray:
             "pass numbers and plain numeric arrays, or collect other values with allgather()",
             stacks.call_site(sys._getframe()),
         )
-    if isinstance(leaf, jax.Array):
+    if not isinstance(leaf, _ON_HOST):
         arrays.require_local(helper, leaf, path)
     host = np.asarray(leaf)
     return host if host.dtype.isnative else host.astype(host.dtype.newbyteorder("="))
 
 
 def _concatenate(group: dict[int, np.ndarray]) -> np.ndarray:
-    parts = [host.ravel() for host in group.values()]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    parts = list(group.values())
+    return parts[0].ravel() if len(parts) == 1 else np.concatenate(parts, axis=None)
 
 
 def _spread_like(host: np.ndarray, array: jax.Array) -> jax.Array:
