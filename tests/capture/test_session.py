@@ -151,3 +151,18 @@ def test_bad_input_is_one_message_at_the_users_line(run, body, options, message,
         run(body, **options)
     assert (caught.value.source and caught.value.source.line) == line
     assert caught.value.fix
+
+
+def test_a_pmapped_step_is_captured_under_its_own_name(run):
+    body = """
+        def make_step(w, x):
+            return w - jax.lax.pmean(jax.grad(lambda w: (x @ w).sum())(w), "b")
+        time_step = jax.jit(lambda w: w.max())
+        w = jnp.ones((8, 1024, 1024))
+        time_step(w)
+        jax.pmap(make_step, "b", donate_argnums=0)(w, jnp.ones((8, 1024)))
+        raise RuntimeError("ran too far")
+    """
+    report = run(body).result
+    assert (report.function, report.outputs[0].argument) == ("make_step", "w")
+    assert [c.axes for c in report.collectives] == [("b",)]

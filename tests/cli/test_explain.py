@@ -119,3 +119,19 @@ def test_bad_input_exits_with_2_and_no_traceback(words, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_nothing_of_the_script_runs_after_its_step(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "s.py").write_text(
+        "import atexit, jax, os, threading\n"
+        "os.chdir('elsewhere')\n"
+        "threading.Thread(target=threading.Event().wait, args=(600,)).start()\n"
+        "atexit.register(open, 'saved at exit', 'w')\n"
+        "try:\n"
+        "    jax.jit(jax.grad(lambda x: x.sum()))(jax.numpy.ones(3))\n"
+        "finally:\n"
+        "    open('saved finally', 'w')\n"
+    )
+    assert meshwright("explain", "s.py", "--json", "r.json", cwd=tmp_path).returncode == 0
+    assert sorted(file.name for file in tmp_path.rglob("*")) == ["elsewhere", "r.json", "s.py"]

@@ -106,3 +106,27 @@ def test_threads_can_explain_at_once():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(devices_of, [2, 3, 4, 5])) == [2, 3, 4, 5]
     assert jax.jit(total)(jnp.ones(3)).devices() == {jax.devices()[0]}
+
+
+def test_a_method_or_partial_of_a_jitted_function_keeps_its_donation():
+    class Store:
+        @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+        def put(self, table, value):
+            return table.at[0].set(value)
+
+    report = mw.explain(functools.partial(Store().put, value=1.0))(array(512, 512))
+    assert (report.outputs[0].argument, report.findings) == ("table", ())
+
+
+def test_a_compiled_function_is_refused():
+    with pytest.raises(mw.MeshwrightError, match="already compiled"):
+        mw.explain(jax.jit(total).lower(array(2)).compile())(array(2))
+
+
+def test_a_write_to_a_mutable_argument_is_stored():
+    def fn(cache, row):
+        cache[3] = row
+
+    report = mw.explain(fn)(jax.new_ref(jnp.zeros((8, 8))), array(8))
+    assert "writes to the mutable `cache`" in report.answer
+    assert [line.status for line in report.lines] == ["stored"]

@@ -87,6 +87,12 @@ def enter_shard_map(x):
     return mapped(y)  # cause
 
 
+def difference(x):
+    y = x * 2
+    z = y[1:] - y[:-1]  # cause
+    return z + 1
+
+
 def total(x):
     y = jnp.tanh(x)
     z = y.sum(0)  # cause
@@ -101,6 +107,7 @@ def total(x):
         (factorise, ROWS, True),
         (flatten, COLUMNS, True),
         (scan_along_shards, ROWS, True),
+        (difference, ROWS, True),
         (disagree, ROWS, False),
         (constrain, ROWS, False),
         (constrain_by_helper, ROWS, False),

@@ -160,3 +160,41 @@ def test_a_cached_inner_jit_is_blamed_at_the_present_call():
     x = array(4096, at=on("d"))
     jax.jit(earlier).lower(x)
     assert is_marked(explain(later, x).collectives[0].source)
+
+
+def shift_register(buffer, rows):
+    def step(buffer, row):
+        buffer = jnp.roll(buffer, 1, 0)  # cause
+        buffer = buffer.at[0].set(row)
+        return buffer, None
+
+    return lax.scan(step, buffer, rows)[0]
+
+
+def lanes_of_own_length(buffer, rows):
+    def one(lane, n):
+        return lax.fori_loop(0, n, lambda i, x: x.at[i].set(1.0), lane)  # cause
+
+    return jax.vmap(one)(buffer, rows[0].astype(int))
+
+
+def cache_as_scan_input(cache, rows):
+    def layer(x, entry):
+        entry = entry.at[3].set(x)
+        return jnp.tanh(x + entry.sum()), entry
+
+    return lax.scan(layer, rows.sum(), cache)[1]  # cause
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (shift_register, "shifted"),
+        (lanes_of_own_length, "batched-loop"),
+        (cache_as_scan_input, "stacked"),
+    ],
+)
+def test_a_loop_that_cannot_update_donated_state_is_a_warning(fn, reason):
+    report = explain(fn, TABLE, array(20, 512), donate=0)
+    assert {copy.reason for copy in report.copies} == {reason}
+    assert is_marked(warnings_of(report)[0].source)

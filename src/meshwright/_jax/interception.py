@@ -1,5 +1,6 @@
 """Watch a script's calls of jitted functions, and give it the devices of a target."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,19 +42,19 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
     def on_call(fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
         nonlocal busy
-        if not busy and core.trace_state_clean() and _is_users(fun) and not _only_asking():
+        if not busy and _is_users_call(fun) and not _only_asking():
             busy = True
             try:
                 earlier = {id(leaf) for leaf in last_results.get(id(fun), ())}
                 fed_back = any(id(leaf) in earlier for leaf in jax.tree.leaves((args, kwargs)))
-                watcher.called(Program(wrap(fun, info), args, kwargs, _names(fun)), fed_back)
+                watcher.called(Program(wrap(fun, info), args, kwargs, *_as_written(fun)), fed_back)
             finally:
                 busy = False
         return infer(fun, info, args, kwargs)
 
     def on_run(params: Any, flat: Any, fun: Any, *rest: Any) -> Any:
         outcome = run(params, flat, fun, *rest)
-        if core.trace_state_clean() and _is_users(fun):
+        if _is_users_call(fun):
             last_results[id(fun)] = list(outcome[1])
         return outcome
 
@@ -61,6 +62,15 @@ def watching(watcher: Watcher) -> Iterator[None]:
         pjit, _infer_params=on_call, _cpp_pjit=on_jit, _run_python_pjit=on_run
     ):
         yield
+
+
+def _is_users_call(fun: Any) -> bool:
+    return core.trace_state_clean() and (_is_users(fun) or _pmap_frame() is not None)
+
+
+def _pmap_frame() -> FrameType | None:
+    """`pmap` calls a jitted function of JAX's own making."""
+    return next((f for f in _frames() if f.f_code.co_qualname == "pmap.<locals>.wrapped"), None)
 
 
 def _is_users(fun: Any) -> bool:
@@ -87,15 +97,18 @@ def _only_asking() -> bool:
     return any(frame.f_code.co_name in _ONLY_ASKING for frame in _frames())
 
 
-def _names(fun: Any) -> dict[int, str]:
-    """Paths in the arguments that the user passed, before a framework repacked them."""
+def _as_written(fun: Any) -> tuple[dict[int, str], Any]:
+    """The user's own argument paths and function, from before a framework wrapped them."""
+    if frame := _pmap_frame():
+        local = frame.f_locals
+        written = inspect.getclosurevars(local["infer_params"]).nonlocals["wrapped_fun"].f
+        return leaf_names(written, local["args"], local["kwargs"]), written
     for frame in reversed(list(_frames())):
         local = frame.f_locals
         if owner(frame.f_code.co_filename) == "framework" and {"self", "args"} <= local.keys():
-            wrapper = local["self"]
-            named = wrapper if hasattr(wrapper, "__wrapped__") else fun
-            return leaf_names(named, local["args"], local.get("kwargs", {}))
-    return {}
+            written = local["self"] if hasattr(local["self"], "__wrapped__") else fun
+            return leaf_names(written, local["args"], local.get("kwargs", {})), written
+    return {}, None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Trace a user's function as `jit` would, and describe its arguments and results."""
 
+import functools
 import inspect
 import re
 from collections import Counter
@@ -23,17 +24,19 @@ _jit_trace = pjit.jit_trace
 class Program:
     """One call of a `jax.jit` function.
 
-    `names` gives paths, by a leaf's `id`, where a framework has repacked the user's arguments.
+    Where a framework stands between the user and `jax.jit`, `written` is the user's own function,
+    and `names` gives the paths in the user's arguments, by a leaf's `id`.
     """
 
     fn: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: Mapping[int, str] = field(default_factory=dict)
+    written: Any = None
 
     @property
     def name(self) -> str:
-        return function_name(self.fn)
+        return function_name(self.written or self.fn)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,14 +82,24 @@ def with_program(
     `nnx.jit` and `eqx.filter_jit` can be traced only from inside their own call, so `action` runs
     there.
     """
+    if isinstance(fn, jax.stages.Traced | jax.stages.Lowered | jax.stages.Compiled):
+        raise MeshwrightError(
+            f"this function is already {type(fn).__name__.lower()}",
+            "pass the jitted function that it was made from",
+        )
     if not callable(fn):
         raise MeshwrightError(
             f"expected a function, not {type(fn).__name__}",
             "pass the function first and its arguments after, as in mw.explain(step)(*args)",
         )
+    # Wrapping these in a jit of ours would silence the donations of the jit inside.
+    if isinstance(fn, functools.partial) and _is_staged(fn):
+        return with_program(fn.func, (*fn.args, *args), fn.keywords | kwargs, action)
+    if inspect.ismethod(fn) and _is_staged(fn):
+        return with_program(fn.__func__, (fn.__self__, *args), kwargs, action)
     if _is_jit(fn):
         return action(Program(fn, args, kwargs))
-    if hasattr(fn, "_jit_info") or not callable(getattr(fn, "lower", None)):
+    if not _is_staged(fn):
         return action(Program(jax.jit(fn), args, kwargs))
     if type(fn).__module__.startswith("equinox"):  # it takes a ShapeDtypeStruct to be static
         args, kwargs = jax.tree.map(hollow_like, (args, kwargs))
@@ -94,7 +107,7 @@ def with_program(
 
     def intercept(jitted: Any, /, *inner_args: Any, **inner_kwargs: Any) -> Any:
         with replaced_here(pjit, "jit_trace", _jit_trace):
-            raise Finished(action(Program(jitted, inner_args, inner_kwargs, names)))
+            raise Finished(action(Program(jitted, inner_args, inner_kwargs, names, fn)))
 
     try:
         with replaced_here(pjit, "jit_trace", intercept):
@@ -104,6 +117,15 @@ def with_program(
     finally:
         jax.jit(abs)  # each new jit puts the module's present `jit_trace` on the class of all jits
     return action(Program(jax.jit(fn), args, kwargs))
+
+
+def _is_staged(fn: Any) -> bool:
+    """Whether `fn` is jitted, by JAX or by a framework."""
+    if isinstance(fn, functools.partial):
+        return _is_staged(fn.func)
+    if inspect.ismethod(fn):
+        return _is_staged(fn.__func__)
+    return _is_jit(fn) or (callable(getattr(fn, "lower", None)) and not hasattr(fn, "_jit_info"))
 
 
 def _is_jit(fn: Any) -> bool:
@@ -143,7 +165,7 @@ def trace(program: Program) -> Traced:
     results = info.resolve_result_paths().safe_result_paths(len(jaxpr.outvars))
     return Traced(
         name=program.name,
-        defined_at=definition(fn),
+        defined_at=definition(program.written or fn),
         argument_paths=[path or f"argument {n}" for n, path in enumerate(paths)],
         result_paths=[path or f"result {n}" for n, path in enumerate(results)],
         donated=donated,

@@ -24,6 +24,7 @@ _CALLS = frozenset(
 _REGIONS = frozenset({"scan", "while", "cond", "shard_map"})
 _BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")
 CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
+REF_WRITES = frozenset({"swap", "addupdate"})
 #: The made-up operation by which a value enters or leaves a loop, branch or `shard_map`.
 CROSSING = "crossing"
 
@@ -94,6 +95,11 @@ def tag(jaxpr: Any) -> tuple[Any, Flow]:
     tagged, results = tagger.body(jaxpr, arguments, None)
     _skip_constraint_helpers(tagger.ops)
     return tagged, Flow(tagger.ops, arguments, results, list(tagger.constants.values()))
+
+
+def is_batched_loop(loop: Op) -> bool:
+    """Whether `vmap` has given each lane of a `while` loop a condition of its own."""
+    return bool(loop.params["cond_jaxpr"].out_avals[0].shape)
 
 
 def is_fully_manual(shard_map: Op) -> bool:

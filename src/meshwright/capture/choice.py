@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 
 from meshwright._jax.interception import mesh_restorer
 from meshwright._jax.stages import Program, function_name, trace
-from meshwright._jax.tagging import Flow, tag
+from meshwright._jax.tagging import CONSTRAINTS, Flow, tag
 
 _STEP_WORDS = {"step", "train", "update"}
-_OTHER_WORDS = {"eval", "evaluate", "valid", "validate", "val", "test", "init", "create", "make"}
+_OTHER_WORDS = {"eval", "evaluate", "val", "valid", "validate", "validation", "test"}
+_ONLY_PLACING = CONSTRAINTS | {"convert_element_type", "copy", "jit"}
+_SCALARS = 16  # bytes: a key or a counter that goes round a loop is no state
 _MOST_CALLS = 200
 
 
@@ -27,8 +29,9 @@ class _Candidate:
 class Chooser:
     """Watches calls, and hands the chosen one to `take`.
 
-    Without a wanted name, that is the first call that differentiates, carries donated state, is
-    named like a step, or is fed its own results. Failing all that, `take_best` picks the heaviest.
+    Without a wanted name, that is the first call that differentiates, or that returns new state
+    and donates the old, is named like a step, or is fed its own results. Failing all that,
+    `take_best` picks the heaviest.
     """
 
     def __init__(self, wanted: str | None, take: Callable[[Program], NoReturn]) -> None:
@@ -48,18 +51,17 @@ class Chooser:
                 self.take(program)
             return
         try:
-            candidate = _judge(program)
+            candidate = _judge(program, fed_back)
         except Exception:  # the analysis meets the same error, and is the one to explain it
             self.take(program)
         known = self.candidates.get(name)
-        if candidate.is_step or (
-            fed_back and not _words(name) & _OTHER_WORDS and _carries(program)
-        ):
+        if candidate.is_step:
             self.take(program)
         if known is None or candidate.work > known.work:
             self.candidates[name] = candidate
         self.calls += 1
-        if self.calls == _MOST_CALLS and all(self.names.values()):
+        # Wait longer for a function that has yet to be called, but not for ever.
+        if self.calls >= _MOST_CALLS * (1 if all(self.names.values()) else 10):
             self.take_best()
 
     def take_best(self, *, even_initialisation: bool = False) -> None:
@@ -71,7 +73,7 @@ class Chooser:
                 self.take(best.program)
 
 
-def _judge(program: Program) -> _Candidate:
+def _judge(program: Program, fed_back: bool) -> _Candidate:
     traced = trace(program)
     _, flow = tag(traced.inner.jaxpr)
     words = _words(program.name)
@@ -79,22 +81,12 @@ def _judge(program: Program) -> _Candidate:
     initialises = "init" in words or (made > 16 * taken and taken < 1024)
     computes = any(op.primitive not in _ONLY_PLACING for op in flow.ops)
     differentiates = any(op.in_backward_pass for op in flow.ops)
-    donates_state = any(traced.donated) and computes and _carried_bytes(flow) > 0
+    carried = _carried_bytes(flow)
     named = bool(words & _STEP_WORDS)
-    is_step = (
-        not initialises and not words & _OTHER_WORDS and (differentiates or donates_state or named)
-    )
+    advances = carried > _SCALARS and (fed_back or named or (any(traced.donated) and computes))
+    is_step = not initialises and (differentiates or (advances and not words & _OTHER_WORDS))
     work = sum(value.bytes for op in flow.ops for value in op.outputs)
     return _Candidate(program, mesh_restorer(), is_step, initialises, work)
-
-
-_ONLY_PLACING = frozenset({"sharding_constraint", "reshard", "convert_element_type", "copy", "jit"})
-
-
-def _carries(program: Program) -> bool:
-    """Whether more than a key or a counter goes round the loop."""
-    _, flow = tag(trace(program).inner.jaxpr)
-    return _carried_bytes(flow) > 64
 
 
 def _carried_bytes(flow: Flow) -> int:

@@ -1,8 +1,9 @@
 """Run the user's program as far as its step, and analyse that."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
@@ -47,11 +48,15 @@ def capture(
     target: Target | None = None,
     wanted: str | None = None,
     arguments: Sequence[str] = (),
+    leave: "Callable[[Captured[T] | Exception], NoReturn] | None" = None,
 ) -> Captured[T]:
     """Call `analyse` on the step of a script, `file.py:name` or `package.module:name`.
 
     It is called from inside the script's own call, because the mesh context and a framework's
-    bookkeeping exist only there. The script never resumes. What it prints goes to standard error.
+    bookkeeping exist only there. What the script prints goes to standard error.
+
+    The script is then unwound, which runs its `finally` clauses. A caller that owns the process
+    avoids that by ending it in `leave`, which is given the result or the error.
     """
     location = locate(program)
     if location.factory and wanted:
@@ -59,13 +64,15 @@ def capture(
             f"--fn chooses among a script's functions, but {program} already names one",
             "leave out --fn, or the part after the colon",
         )
-    session = _Session(location, analyse, target, wanted)
-    with session.hooks, as_main(location, arguments), redirect_stdout(sys.stderr):
-        try:
-            with once_imported("jax", session.install):
-                session.run()
-        except Finished as finished:
-            session.outcome = session.outcome or finished.result
+    session = _Session(location, analyse, target, wanted, leave)
+    with (
+        session.hooks,
+        as_main(location, arguments),
+        redirect_stdout(sys.stderr),
+        suppress(Finished),
+        once_imported("jax", session.install),
+    ):
+        session.run()
     if isinstance(session.outcome, BaseException):
         raise session.outcome
     return session.outcome
@@ -73,9 +80,15 @@ def capture(
 
 class _Session:
     def __init__(
-        self, location: Location, analyse: Any, target: Target | None, wanted: str | None
+        self,
+        location: Location,
+        analyse: Any,
+        target: Target | None,
+        wanted: str | None,
+        leave: Any,
     ) -> None:
         self.location, self.analyse, self.target, self.wanted = location, analyse, target, wanted
+        self.leave, self.streams, self.folder = leave, (sys.stdout, sys.stderr), os.getcwd()
         self.hooks = ExitStack()
         self.chooser: Chooser | None = None
         self.outcome: Any = None
@@ -91,21 +104,27 @@ class _Session:
             self.chooser = Chooser(self.wanted, self.take)
             self.hooks.enter_context(watching(self.chooser))
 
-    def take(self, program: "Program") -> NoReturn:
-        # The outcome is kept here as well, in case the script catches everything.
-        if self.outcome is None:
-            names = self.chooser.names if self.chooser else ()
-            others = tuple(name for name in names if name != program.name)
-            self.outcome = Captured(None, program.name, others)
-            try:
-                self.outcome = Captured(self.analyse(program), program.name, others)
-            except AbstractRead as read:
-                self.outcome = MeshwrightError(str(read), _AVOID_READ, user_line(read))
-            except Exception as error:
-                self.outcome = _blamed(
-                    error, f"`{program.name}`", "the same happens without meshwright"
-                )
+    def finish(self, outcome: Any) -> NoReturn:
+        # The outcome is kept here, in case the script catches everything.
+        self.outcome = self.outcome or outcome
+        os.chdir(self.folder)
+        if self.leave:
+            sys.stdout, sys.stderr = self.streams
+            self.leave(self.outcome)
         raise Finished(self.outcome)
+
+    def take(self, program: "Program") -> NoReturn:
+        self.finish(self.outcome or self.analysed(program))
+
+    def analysed(self, program: "Program") -> Any:
+        names = self.chooser.names if self.chooser else ()
+        others = tuple(name for name in names if name != program.name)
+        try:
+            return Captured(self.analyse(program), program.name, others)
+        except AbstractRead as read:
+            return MeshwrightError(str(read), _AVOID_READ, user_line(read))
+        except Exception as error:
+            return _blamed(error, f"`{program.name}`", "make the function trace under jax.jit")
 
     def run(self) -> NoReturn:
         try:
@@ -113,22 +132,22 @@ class _Session:
                 fn, args = call_factory(self.location)
                 from meshwright._jax.stages import with_program
 
-                with_program(fn, args, {}, self.take)
+                self.finish(with_program(fn, args, {}, self.analysed))
             run_script(self.location)
         except AbstractRead as read:
             if self.chooser:
                 self.chooser.take_best()
-            raise Finished(MeshwrightError(str(read), _AVOID_READ, user_line(read))) from None
+            self.finish(MeshwrightError(str(read), _AVOID_READ, user_line(read)))
         except SystemExit as stop:
             if stop.code not in (0, None):
                 message = f"{self.location} exited ({stop.code}) before calling its step"
                 fix = "give the script's own flags after --"
-                raise Finished(MeshwrightError(message, fix, user_line(stop))) from None
+                self.finish(MeshwrightError(message, fix, user_line(stop)))
         except Exception as error:
-            raise Finished(_blamed(error, str(self.location), self.hint())) from None
+            self.finish(_blamed(error, str(self.location), self.hint()))
         if self.chooser:
             self.chooser.take_best(even_initialisation=True)
-        raise Finished(self.nothing_found())
+        self.finish(self.nothing_found())
 
     def hint(self) -> str:
         called = list(self.chooser.candidates) if self.chooser else []

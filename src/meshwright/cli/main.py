@@ -1,19 +1,14 @@
-"""Parse the command line, run the subcommand, and turn failures into exit statuses."""
+"""Parse the command line and run the subcommand."""
 
 import argparse
 import importlib
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 
 import meshwright
 from meshwright.cli import commands
-from meshwright.model.errors import MeshwrightError
-
-COULD_NOT_DO_THE_JOB = 2
-INTERRUPTED = 130
-PIPE_CLOSED = 141
+from meshwright.cli.status import status_of
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -54,16 +49,5 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if argv is None else list(argv))
-    try:
-        return options.run(options)
-    except MeshwrightError as error:
-        from meshwright.render.terminal import print_error
-
-        print_error(error)
-        return COULD_NOT_DO_THE_JOB
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:
-        # Python flushes stdout once more on exit, which would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return PIPE_CLOSED
+    options.owns_process = argv is None
+    return status_of(lambda: options.run(options))

@@ -2,8 +2,9 @@
 
 import argparse
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
+from meshwright.cli.status import leave_now, status_of
 from meshwright.hardware.target import Target, parse_target
 from meshwright.model.files import require_writable
 
@@ -34,15 +35,28 @@ def target_of(options: argparse.Namespace) -> Target | None:
     return None if options.target is None else parse_target(options.target)
 
 
-def analyse_program(options: argparse.Namespace, analyse: "Callable[[Program], T]") -> T:
-    """Run PROGRAM as far as its step, and return `analyse(program)`.
+def analyse_program(
+    options: argparse.Namespace, analyse: "Callable[[Program], T]", present: Callable[[T], int]
+) -> int:
+    """Run PROGRAM as far as its step, and return the status `present(analyse(program))`.
 
     `program` has `.fn` (a `jax.jit` function), `.args`, `.kwargs` and `.name`. Large arguments are
-    arrays with a type and a sharding but no data. This is a callback because `nnx.jit` functions
-    can be traced only from inside their call. Errors in the user's code become `MeshwrightError`s.
+    arrays with a type and a sharding but no data. Both run from inside the script, which never
+    resumes. Errors in the user's code become `MeshwrightError`s.
     """
-    from meshwright.capture.session import capture
+    from meshwright.capture.session import Captured, capture
     from meshwright.render.terminal import show
+
+    def conclude(outcome: Captured[T] | Exception) -> int:
+        if isinstance(outcome, Exception):
+            raise outcome
+        if outcome.others and not options.fn:
+            others = ", ".join(outcome.others)
+            show(f"Chose `{outcome.name}`. Other jitted functions, for --fn: {others}", stderr=True)
+        return present(outcome.result)
+
+    def leave(outcome: Captured[T] | Exception) -> NoReturn:
+        leave_now(status_of(lambda: conclude(outcome)))
 
     if options.json:
         require_writable(options.json)
@@ -52,8 +66,6 @@ def analyse_program(options: argparse.Namespace, analyse: "Callable[[Program], T
         target=target_of(options),
         wanted=options.fn,
         arguments=options.script_arguments,
+        leave=leave if options.owns_process else None,
     )
-    if captured.others and not options.fn:
-        others = ", ".join(captured.others)
-        show(f"Chose `{captured.name}`. Other jitted functions, for --fn: {others}\n", stderr=True)
-    return captured.result
+    return conclude(captured)

@@ -1,6 +1,8 @@
 """The plain answer to "view or copy?", with which a report opens."""
 
+from meshwright._jax.tagging import REF_WRITES
 from meshwright.explainer.context import Context
+from meshwright.explainer.findings.phrases import names
 from meshwright.explainer.lines import Fates
 from meshwright.explainer.report import Copy, Output
 from meshwright.model.units import format_bytes, plural
@@ -26,6 +28,9 @@ def plain_answer(
     cx: Context, outputs: tuple[Output, ...], copies: tuple[Copy, ...], fates: Fates
 ) -> str:
     sentences = [_results(outputs)]
+    writes = (op.inputs[0].argument for op in cx.flow.ops if op.primitive in REF_WRITES)
+    if mutated := [cx.arguments[n].path for n in writes if n is not None]:
+        sentences.append(f"It writes to the mutable {names(mutated)}.")
     donated = {output.argument for output in outputs if output.argument}
     if detours := [copy for copy in copies if copy.argument in donated]:
         verb = "is" if len({copy.argument for copy in detours}) == 1 else "and others are"

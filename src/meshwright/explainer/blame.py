@@ -102,6 +102,8 @@ def _needer(
         return own, False
     first = cx.origin(reader).op if reader else None
     needer = _first_to_insist(first) if first else None
+    if node.opcode == "all-gather" and (slicer := _made_uneven(cx, own, result, first)):
+        return origin_of(slicer), False
     if constraint := _constraint_served(cx, node, own, result, reader, needer):
         return origin_of(constraint), True
     if scan := _scan_along_shards(cx, node, result):
@@ -142,6 +144,27 @@ def _constraint_served(
             later = needer if needer and needer.primitive in CONSTRAINTS else op
             return later if _works_in(reader, later) and not _works_in(reader, op) else op
     return None
+
+
+def _made_uneven(cx: Context, own: Origin, result: Array, first: Op | None) -> Op | None:
+    """The operation that gave an array a length that the devices do not divide.
+
+    XLA pads such an array on the way, but gathers it whole where it must leave the program.
+    """
+    returned = (cx.result_of.get(array) for array, _ in downstream(result, moves))
+    last = next((r.value.producer for r in returned if r), None) or first or own.op
+    if last is None or not is_padded(result, last.outputs[0], cx.devices):
+        return None
+    ops = (last, *_behind(last, ANY_LAYOUT | CONSTRAINTS))
+    return next((op for op in ops if _rearranges(op)), None)
+
+
+def is_padded(array: Array, value: Value, devices: int) -> bool:
+    """Whether `array` is all of `value`, with a dimension rounded up to be split evenly."""
+    if len(array.shape.dims) != len(value.shape):
+        return False
+    extra = [ours - theirs for ours, theirs in zip(array.shape.dims, value.shape, strict=True)]
+    return any(extra) and all(0 <= n < devices for n in extra)
 
 
 def _rearranger_behind(first: Op | None, own: Op | None) -> Op | None:

@@ -5,6 +5,7 @@ An inserted copy has no line of its own, so the reason is read from what flows i
 
 from dataclasses import dataclass
 
+from meshwright._jax.tagging import CROSSING, Op, is_batched_loop
 from meshwright.explainer.collectives import Exchange
 from meshwright.explainer.context import LARGE, Argument, Context, Result, ancestry
 from meshwright.explainer.moves import Move, find_moves
@@ -23,6 +24,7 @@ from meshwright.explainer.walks import (
 from meshwright.hlo.graph import CARRY, COLLECTIVES, EXIT, STORE, Array, Node
 
 _SMALLEST = 32  # loop counters and keys are always copied
+_SHIFTS = ("concatenate", "pad", "slice", "rev")
 _TELLING = ("not-donated", "old-value-needed", "crossed", "returned")
 
 
@@ -170,7 +172,8 @@ class _Judge:
             return Verdict("returned", cx.returns)
         result = self.heir.get(argument) if argument and untouched else result
         if result and result.written_into and (op := result.value.producer):
-            return Verdict("donated-in-use", origin_of(op))
+            stacked = op.primitive == CROSSING and _is_stacked(op)
+            return Verdict("stacked" if stacked else "donated-in-use", origin_of(op))
         return Verdict("returned", cx.returns) if result else None
 
     def of_loop(self, move: Move) -> Verdict | None:
@@ -180,9 +183,15 @@ class _Judge:
         if loop is None:  # the loop's first value
             loop = self.cx.origin(carried.producer) if carried else None
             return Verdict("internal" if loop.exact else "loop-carry", loop) if loop else None
-        # Inside, the copy is for the operation that replaces the carried value.
-        writer = maker(self.cx, carried or move.before)
-        return Verdict("loop-carry", writer if writer.exact else loop)
+        if loop.op and loop.primitive == "while" and is_batched_loop(loop.op):
+            return Verdict("batched-loop", loop)
+        # Inside, the copy is for the operation that makes a new value instead of updating the old.
+        writer = maker(
+            self.cx, _before_updates(carried.producer.inputs[1] if carried else move.before)
+        )
+        if not writer.exact:
+            return Verdict("loop-carry", loop)
+        return Verdict("shifted" if writer.primitive in _SHIFTS else "loop-carry", writer)
 
     def loop_around(self, move: Move) -> Origin | None:
         scope = move.after.producer.scope.innermost_loop
@@ -234,6 +243,19 @@ class _Judge:
     def next_or_last(self, move: Move) -> Origin:
         after = readers(self.cx, move.after)
         return self.cx.origin(after[0]) if after else maker(self.cx, move.before)
+
+
+def _is_stacked(crossing: Op) -> bool:
+    """Whether a value leaves a loop as the stack of each trip's results."""
+    return len(crossing.outputs[0].shape) > len(crossing.inputs[0].shape)
+
+
+def _before_updates(array: Array) -> Array:
+    """The array that a chain of updates in place began with, unless that is a loop variable."""
+    began = next(
+        upstream(array, lambda node: _within_a_trip(node) or node.opcode in UPDATES), array
+    )
+    return array if began.producer.opcode == CARRY else began
 
 
 def _within_a_trip(node: Node) -> bool:

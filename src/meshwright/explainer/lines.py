@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from meshwright._jax.tagging import CONSTRAINTS, CROSSING, Op, Value
+from meshwright._jax.tagging import CONSTRAINTS, CROSSING, REF_WRITES, Op, Value
 from meshwright.explainer.context import LARGE, Context, type_of
 from meshwright.explainer.report import Constant, Line, LineStatus
 from meshwright.hlo.graph import CARRY, CONTEXT, EXIT, STORE, Node
@@ -83,7 +83,12 @@ def find_lines(cx: Context, fates: Fates) -> tuple[Line, ...]:
     for source, all_ops in sorted(by_line.items()):
         # Under differentiation a line also stands for its backward pass, which is not its result.
         ops = [op for op in all_ops if not op.in_backward_pass] or all_ops
-        last = [op for op in ops if any(v in returned or _leaves(v, source) for v in op.outputs)]
+        last = [
+            op
+            for op in ops
+            if op.primitive in REF_WRITES
+            or any(v in returned or _leaves(v, source) for v in op.outputs)
+        ]
         statuses = {_status(fates, op, source) for op in last}
         stored = dict.fromkeys(op.primitive for op in ops if op in fates.stored)
         fused = dict.fromkeys(op.primitive for op in ops if fates.status(op) == "fused")

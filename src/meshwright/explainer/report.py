@@ -15,7 +15,7 @@ FORMAT = saved.Format("meshwright-report", version=1)
 
 CopyReason = Literal[
     "not-donated", "old-value-needed", "crossed", "returned", "rewrite", "branch", "layout",
-    "donated-in-use", "loop-carry", "internal", "unknown",
+    "shifted", "batched-loop", "stacked", "donated-in-use", "loop-carry", "internal", "unknown",
 ]  # fmt: skip
 DonationReason = Literal["unread", "dtype", "resharded", "no-match", "debug-nans", "declined"]
 BufferKind = Literal["argument", "output", "temporary", "constant"]

@@ -37,18 +37,21 @@ def run(options: argparse.Namespace) -> int:
         priced = target and not result.errors and not options.as_explicit
         return result, estimate_program(call, target) if priced else None
 
-    result, cost = program.analyse_program(options, analyse)
-    from meshwright.render.check import types_view
-    from meshwright.render.terminal import show
+    def present(outcome: Any) -> int:
+        from meshwright.render.check import types_view
+        from meshwright.render.terminal import show
 
-    try:
-        if options.types:
-            show(types_view(result))
-        show(result)
-        if cost is not None:
-            show("")
-            show(cost)
-    finally:
-        if options.json:
-            result.save(options.json)
-    return int(bool(result.errors))
+        result, cost = outcome
+        try:
+            if options.types:
+                show(types_view(result))
+            show(result)
+            if cost is not None:
+                show("")
+                show(cost)
+        finally:
+            if options.json:
+                result.save(options.json)
+        return int(bool(result.errors))
+
+    return program.analyse_program(options, analyse, present)

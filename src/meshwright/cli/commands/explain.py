@@ -33,12 +33,14 @@ def run(options: argparse.Namespace) -> int:
         with progress() as stage:
             return explain_program(call, target, stage)
 
-    report = program.analyse_program(options, analyse)
-    from meshwright.render.report import view
+    def present(report: Any) -> int:
+        from meshwright.render.report import view
 
-    try:
-        show(view(report, everything=options.all))
-    finally:
-        if options.json:
-            report.save(options.json)
-    return int(any(finding.severity == "error" for finding in report.findings))
+        try:
+            show(view(report, everything=options.all))
+        finally:
+            if options.json:
+                report.save(options.json)
+        return int(any(finding.severity == "error" for finding in report.findings))
+
+    return program.analyse_program(options, analyse, present)

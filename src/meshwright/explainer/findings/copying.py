@@ -9,7 +9,17 @@ from meshwright.explainer.findings.phrases import grouped, names, place, times
 from meshwright.model.finding import Finding
 from meshwright.model.units import format_bytes
 
-_AVOIDABLE = ("not-donated", "old-value-needed", "crossed", "returned", "rewrite", "branch")
+_AVOIDABLE = (
+    "not-donated",
+    "old-value-needed",
+    "crossed",
+    "returned",
+    "rewrite",
+    "branch",
+    "shifted",
+    "batched-loop",
+    "stacked",
+)
 _WORTH_FIXING = 0.01  # of the bytes that a call touches
 _WORTH_KNOWING = 0.05
 _OF_THE_CHIP = 0.05
@@ -100,6 +110,10 @@ def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
         case "returned" if first.argument and not first.argument.donated:
             why = "jit never returns a view: a result is a new buffer or a donated one"
             return (why,), f"leave it out of the results and keep using the argument, or {donate}"
+        case "returned" if first.argument:
+            return ("it is returned as it is, while another result is written into its buffer",), (
+                f"return only the new array, do not donate `{path}`, and keep it outside the jit"
+            )
         case "returned":
             return ("each result needs a buffer of its own",), "return the array only once"
         case "rewrite":
@@ -122,14 +136,26 @@ def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
             return ("this line works in another order of dimensions than the array's",), (
                 "store the array with its dimensions in the order that this line uses"
             )
+        case "shifted":
+            return ("every element moves, so the carried array cannot be updated in place",), (
+                "leave the elements where they are, and keep a position that wraps round"
+            )
+        case "batched-loop":
+            return ("under vmap, lanes that have finished must keep their old values",), (
+                "loop to one bound for all lanes, and mask the small update instead"
+            )
+        case "stacked":
+            return ("a scan stacks its results in a new buffer, and cannot update its inputs",), (
+                "carry the array through the scan instead, and write each trip's part by index"
+            )
         case "donated-in-use":
             return (
                 "this result goes into a donated buffer whose old contents are still needed",
             ), ("finish reading the argument before this line, or stop donating it")
         case "loop-carry":
             return ("the loop needs a carried array's old value while it writes the new one",), (
-                "if carried arrays trade places on each trip, unroll the loop (unroll=2); if the "
-                "first value is an argument, donate it"
+                "often there is none. With unroll=2, a scan or fori_loop may alternate between two "
+                "buffers instead"
             )
     return ("meshwright cannot tell why XLA needs this copy",), "try writing this line another way"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from meshwright.explainer.blame import ANY_LAYOUT, REDUCTIONS, is_cut_again
+from meshwright.explainer.blame import ANY_LAYOUT, REDUCTIONS, is_cut_again, is_padded
 from meshwright.explainer.collectives import Exchange
 from meshwright.explainer.context import Context, size_of, type_of
 from meshwright.explainer.findings.phrases import called_from, grouped, names, times
@@ -67,12 +67,18 @@ def _judge(cx: Context, exchange: Exchange) -> str | None:
     node, cause = exchange.node, exchange.cause
     loop = node.scope.innermost_loop if node.scope.count != 1 else None
     whole = node.opcode == "all-gather" and _is_whole(cx, exchange)
+    op = cause.origin.op
+    uneven = op and op.outputs and is_padded(cause.result, op.outputs[0], cx.devices)
+    if node.opcode == "all-gather" and uneven and not cause.requested:
+        return "uneven"
     if whole and is_cut_again(cause.result):
         return "rematerialized"
     if loop and all(map(_is_invariant, node.inputs)):
         return "invariant"
     if loop and node.opcode in REDUCTIONS and any(_is_only_summed(a, loop) for a in node.outputs):
-        return "accumulated"
+        # Autodiff sums a scan's gradients this way, and a TPU's compiler would hoist it.
+        around = cx.origin(loop.loop).phase if loop.loop else None
+        return "repeated" if cx.platform == "cpu" and around == "backward" else "accumulated"
     if whole and cause.requested:
         return "requested"
     if whole and not _is_shared_work(cx, exchange):
@@ -190,6 +196,14 @@ def _word(
                 "gathered-whole", "warning", f"{array} is gathered whole onto every device",
                 f"XLA does not split {name} as the array is split{over}, so {sent}",
                 _LOCAL_FIXES.get(name, _ANY_FIX),
+            )  # fmt: skip
+        case "uneven" if op:
+            return (
+                "gathered-whole", "warning",
+                f"{type_of(op.outputs[0])} ({size}) is gathered whole onto every device",
+                f"the shape that this line makes cannot be split evenly{over}, so {sent}",
+                "keep the length a multiple of the number of shards: pad it, or use jnp.roll and a "
+                "mask in place of a slice",
             )  # fmt: skip
         case "operand":
             return (
