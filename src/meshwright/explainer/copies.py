@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from meshwright._jax.tagging import CROSSING, Op, is_batched_loop
 from meshwright.explainer.collectives import Exchange
 from meshwright.explainer.context import LARGE, Argument, Context, Result, ancestry
-from meshwright.explainer.moves import Move, find_moves
+from meshwright.explainer.moves import UPDATE_PRIMITIVES, Move, find_moves
 from meshwright.explainer.origins import Origin, origin_of
 from meshwright.explainer.report import Copy, CopyReason
 from meshwright.explainer.walks import (
@@ -186,12 +186,11 @@ class _Judge:
         if loop.op and loop.primitive == "while" and is_batched_loop(loop.op):
             return Verdict("batched-loop", loop)
         # Inside, the copy is for the operation that makes a new value instead of updating the old.
-        writer = maker(
-            self.cx, _before_updates(carried.producer.inputs[1] if carried else move.before)
-        )
-        if not writer.exact:
+        writer = maker(self.cx, carried or move.before)
+        if not (writer.op and writer.exact):
             return Verdict("loop-carry", loop)
-        return Verdict("shifted" if writer.primitive in _SHIFTS else "loop-carry", writer)
+        op = _before_updates(writer.op)
+        return Verdict("shifted" if op.primitive in _SHIFTS else "loop-carry", origin_of(op))
 
     def loop_around(self, move: Move) -> Origin | None:
         scope = move.after.producer.scope.innermost_loop
@@ -250,12 +249,14 @@ def _is_stacked(crossing: Op) -> bool:
     return len(crossing.outputs[0].shape) > len(crossing.inputs[0].shape)
 
 
-def _before_updates(array: Array) -> Array:
-    """The array that a chain of updates in place began with, unless that is a loop variable."""
-    began = next(
-        upstream(array, lambda node: _within_a_trip(node) or node.opcode in UPDATES), array
-    )
-    return array if began.producer.opcode == CARRY else began
+def _before_updates(op: Op) -> Op:
+    """The operation that a chain of updates in place began with, within one trip."""
+    while op.primitive.startswith(UPDATE_PRIMITIVES):
+        before = op.inputs[0].producer
+        if before is None or before.primitive == CROSSING:
+            break
+        op = before
+    return op
 
 
 def _within_a_trip(node: Node) -> bool:

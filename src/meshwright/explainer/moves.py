@@ -9,7 +9,7 @@ from meshwright.hlo.graph import CONTEXT, STORE, Array, Node
 
 _REORDERS = frozenset({"copy", "transpose", "reshape"})
 _PATCHES = UPDATES | _REORDERS | {"bitcast", "select", "convert", "concatenate", "pad", "slice"}
-_UPDATE_PRIMITIVES = ("scatter", "dynamic_update_slice")
+UPDATE_PRIMITIVES = ("scatter", "dynamic_update_slice")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ def _rewrite(cx: Context, store: Node) -> Move | None:
                 before = array
         elif node.opcode in _PATCHES:
             updates = node.opcode in UPDATES
-            if not update and (updates or cx.origin(node).primitive.startswith(_UPDATE_PRIMITIVES)):
+            if not update and (updates or cx.origin(node).primitive.startswith(UPDATE_PRIMITIVES)):
                 update = node
             in_place &= updates or node.opcode == "bitcast"
             inputs = node.inputs[:1] if updates else node.inputs[node.opcode == "select" :]

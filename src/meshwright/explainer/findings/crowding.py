@@ -111,26 +111,21 @@ def _first_use(cx: Context, one: Held) -> Source | None:
 
 
 def _is_replicated(cx: Context, one: Held) -> bool:
+    array, op = one.array, one.origin.op
     if cx.devices == 1 or one.buffer.kind == "constant":
         return False
-    array, op = one.array, one.origin.op
-    if known := cx.argument_of.get(array) or cx.result_of.get(array):
-        reduced = one.buffer.kind == "output" and cx.trains  # its argument is reported instead
-        return size_of(known.value) == array.shape.size and not reduced
-    if (
-        op is None
-        or op.has_body
-        or any(size_of(v) == array.shape.size for v in op.outputs) is False
-    ):
+    if argument := cx.argument_of.get(array):
+        return size_of(argument.value) == array.shape.size
+    if result := cx.result_of.get(array):
+        values = [] if cx.trains else [result.value]  # new state is reported as its argument
+    else:
+        values = op.outputs if op and not op.has_body and not op.inside("shard_map") else []
+    if array.shape.size not in map(size_of, values):
         return False
     # Gathered arrays have findings of their own, and partial sums only look whole.
-    made = (before.producer for before in upstream(array, moves))
-    used = (user for _, user in downstream(array, moves) if user)
-    return not (
-        op.inside("shard_map")
-        or any(node.opcode in COLLECTIVES | {"parameter"} for node in made)
-        or any(node.opcode in REDUCTIONS for node in used)
-    )
+    made = {before.producer.opcode for before in upstream(array, moves)}
+    used = {user.opcode for _, user in downstream(array, moves) if user}
+    return not (made & (COLLECTIVES | {"parameter"}) or used & REDUCTIONS)
 
 
 def _total(group: list[Held]) -> int:
