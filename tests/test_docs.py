@@ -1,18 +1,22 @@
 """The manual's examples run, and its lists of codes are whole."""
 
+import functools
 import re
 import typing
 from pathlib import Path
 
 import pytest
 
+from meshwright import distributed
 from meshwright.explainer import report
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/explain.md"])
-def test_the_examples_run(page, capsys):
+def test_the_examples_run(page, capsys, monkeypatch):
+    alone = functools.partial(distributed.initialize, cluster_detection_method="deactivate")
+    monkeypatch.setattr(distributed, "initialize", alone)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     for example in examples:
         exec(compile(example, page, "exec"), {"__name__": "example"})
