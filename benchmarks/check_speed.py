@@ -7,8 +7,10 @@ Traces start from empty caches. Times are this process's CPU time, and the least
 """
 
 import argparse
+import cProfile
 import dataclasses
 import gc
+import pstats
 import time
 import timeit
 
@@ -32,6 +34,14 @@ def seconds(*actions, runs=RUNS):
             action()
             taken.append(time.process_time() - started)
     return [min(taken) for taken in times]
+
+
+def calls(action):
+    """Millions of function calls, from empty caches."""
+    jax.clear_caches()
+    with cProfile.Profile() as profile:
+        action()
+    return pstats.Stats(profile).total_calls / 1e6
 
 
 def row(what, ours, theirs, aim, unit="s"):
@@ -71,8 +81,9 @@ def against_tracing(name, devices):
 def against_device_count():
     llama = workloads.load("llama")
     llama.SIZES["pod"] = dataclasses.replace(llama.SIZES["full"], batch=1024)
-    many, few = seconds(*(checking(llama, "pod", "fsdp_tp", n) for n in (4096, 8)), runs=7)
-    row("`check` of llama on 4,096 devices, to 8", many, few, "1")
+    runs = [checking(llama, "pod", "fsdp_tp", devices) for devices in (4096, 8)]
+    row("`check` of llama on 4,096 devices, to 8", *seconds(*runs, runs=7), "1")
+    row("the same in function calls, which have no noise", *map(calls, runs), "1", "million")
 
 
 def against_set_mesh():

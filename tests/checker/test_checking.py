@@ -88,6 +88,14 @@ def test_the_cheaper_operand_is_the_one_that_moves():
     assert result.result_types == ("f32[1024@x,64]",)
 
 
+def test_a_lookup_keeps_its_batch_split_even_where_gathering_the_indices_is_cheaper():
+    def f(table, ids):
+        return table[ids]  # ambiguous-indexing
+
+    result = checked(f, array((1024, 512), None, "x"), array((64,), "x", dtype=jnp.int32))
+    assert result.result_types == ("f32[64@x,512]",)
+
+
 def test_a_line_is_reported_once_with_all_its_fixes():
     def f(a):
         for _ in range(3):

@@ -34,6 +34,8 @@ from meshwright.model.source import Source, owner
 from meshwright.rules.table import Rules
 
 _PASSES = 4
+#: Operations that only hand values to other lines, and whose types say nothing of their own line.
+_HIDDEN = frozenset({"loop_enter", "scan_slice", "manual_enter", "optimization_barrier"})
 
 
 def check(fn: Callable[..., Any], *, as_explicit: bool = False) -> Callable[..., CheckResult]:
@@ -208,6 +210,3 @@ def _types_by_line(graph: Graph) -> tuple[LineTypes, ...]:
             if value in results or any(reader.source != op.source for reader in readers):
                 made.setdefault(op.source, {})[value.type.text] = None
     return tuple(LineTypes(line, tuple(made.get(line, [last[line]]))) for line in sorted(last))
-
-
-_HIDDEN = frozenset({"loop_enter", "scan_slice", "manual_enter", "optimization_barrier"})

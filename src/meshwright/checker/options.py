@@ -129,15 +129,21 @@ class Pricer:
         known = all(map(is_known, self.graph.ops))
         return Option(remedy, operands, results, moves if known else None, round(cost), written)
 
+    def split_indices(self) -> list[int]:
+        """The operands that are split indices of a lookup.
+
+        They stay as they are and the result follows them. To follow the table may be cheaper here,
+        but gives up the split of the batch for all that comes after.
+        """
+        lookup = any(op.name == "gather" for op in self.graph.ops)
+        integers = (i for i, value in enumerate(self.inputs) if value.type.dtype[0] in "iu")
+        return [index for index in integers if lookup and index and any(self.given[index])]
+
     def leaders(self, replayed: bool) -> list[int]:
         """The operands whose layout the result may follow."""
-        names = {op.name for op in self.graph.ops}
-        if replayed and any(name.startswith("scatter") for name in names):
+        if replayed and any(op.name.startswith("scatter") for op in self.graph.ops):
             return [0]  # a gradient has the type of the array that it is for
-        split = [index for index, layout in enumerate(self.given) if any(layout)]
-        indices = [index for index in split[1:] if self.inputs[index].type.dtype[0] in "iu"]
-        # A lookup that followed its table would give up the batch's split for all that comes after.
-        return indices if indices and "gather" in names else split
+        return self.split_indices() or [i for i, layout in enumerate(self.given) if any(layout)]
 
     def candidates(self, replayed: bool) -> Iterator[tuple[Layouts, Layouts]]:
         """Layouts for the results, each with some that suit the operands. The last are whole."""
@@ -166,6 +172,7 @@ def options(
     If all results are `wanted` in certain layouts, the options that give those come first.
     """
     given, found = pricer.given, []
+    movable = [can and index not in pricer.split_indices() for index, can in enumerate(movable)]
     candidates = list(pricer.candidates(replayed))
     asked = tuple(layout for layout in wanted if layout is not None)
     if len(asked) == len(wanted):
@@ -175,6 +182,7 @@ def options(
         found.append(pricer.option("auto_axes", given, results))
         if out_sharding and len(results) == 1:
             found.append(dataclasses.replace(found[-1], remedy="out_sharding"))
+    # Operands may all follow a candidate, or all give up some axes, or just one may do either.
     changes = [operands for _, operands in candidates]
     for axes in dict.fromkeys(axes for layout in given for axes in layout if axes):
         changes.append(tuple(tuple(() if at == axes else at for at in layout) for layout in given))

@@ -13,6 +13,11 @@ from meshwright.rules.resharding import Move
 from meshwright.rules.rule import Rule
 from meshwright.rules.table import Rules
 
+_SAME_DATA = frozenset(
+    {"convert_element_type", "transpose", "reshape", "squeeze", "scan_slice", "reshard"}
+    | {"sharding_constraint", "optimization_barrier", "manual_enter", "pvary", "copy", "name"}
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -109,9 +114,3 @@ def argument_behind(value: Value) -> str | None:
     while value.path is None and value.producer and value.producer.name in _SAME_DATA:
         value = value.producer.operands[0]
     return value.path
-
-
-_SAME_DATA = frozenset(
-    {"convert_element_type", "transpose", "reshape", "squeeze", "scan_slice", "reshard"}
-    | {"sharding_constraint", "optimization_barrier", "manual_enter", "pvary", "copy", "name"}
-)

@@ -185,6 +185,8 @@ def _mesh_of(call: Call) -> AbstractMesh | None:
 def _diagnose(call: Call, site: Site, error: Exception, option: Option) -> tuple[str, str]:
     primitive = hooks.failed_primitive(error)
     code, complaint = _DIAGNOSES.get(primitive or "", _MISMATCH if call.operands[1:] else _WHOLE)
+    if call.name in ("rewriting_take", "scatter_update") and (code, complaint) == _MISMATCH:
+        code, complaint = _INDEXING  # the mismatch is in the arithmetic that JAX does on indices
     ruleless = re.search(r"sharding rule for \S+ is not impl|sharding inference for", str(error))
     if ruleless or (option.moves is None and primitive is None):
         code, complaint = "no-sharding-rule", "has no rule in JAX for Explicit axes"

@@ -12,7 +12,16 @@ from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 from jax.tree_util import SequenceKey, keystr
 
 from meshwright._jax import hooks
-from meshwright._jax.jaxprs import ShapedArray, type_name
+from meshwright._jax.jaxprs import type_name
+from meshwright.checker.agreement import (
+    Results,
+    cast_to,
+    common_type,
+    joined,
+    newly_varying,
+    same_mesh,
+    same_type,
+)
 from meshwright.checker.edits import Edit, Span
 from meshwright.checker.faults import Fault
 from meshwright.checker.ledger import charge, resharded, rewrite, type_text
@@ -22,7 +31,6 @@ from meshwright.checker.site import Site
 from meshwright.graph.flatten import type_of
 from meshwright.model.layout import (
     Axes,
-    Layout,
     axes_in,
     fitted,
     format_axes,
@@ -180,7 +188,7 @@ class Tracing(CallRepairs):
         pairs, tree = jax.tree.flatten_with_path(init)
         given = [leaf for _, leaf in pairs]
         first = [jax.typeof(x) for x in given]
-        carried, seen = list(first), _Results()
+        carried, seen = list(first), Results()
         returned: dict[int, Any] = {}
         before, original = len(self.ledger.faults), None
         for round_ in range(_ROUNDS + 2):
@@ -188,7 +196,7 @@ class Tracing(CallRepairs):
             try:
                 with hooks.fresh_caches() if round_ else contextlib.nullcontext():
                     result = attempt(
-                        jax.tree.unflatten(tree, map(_cast, given, carried)), seen.pass_on
+                        jax.tree.unflatten(tree, map(cast_to, given, carried)), seen.pass_on
                     )
                 break
             except TypeError:
@@ -200,10 +208,10 @@ class Tracing(CallRepairs):
             for index in wrong:
                 out = seen.avals[index]
                 if round_ >= _ROUNDS - 1:
-                    returned[index] = carried[index] = _joined(first[index], [out])
+                    returned[index] = carried[index] = joined(first[index], [out])
                 else:
-                    carried[index] = _joined(out, [carried[index]])
-                    if not _same(out, carried[index]):
+                    carried[index] = joined(out, [carried[index]])
+                    if not same_type(out, carried[index]):
                         returned[index] = carried[index]
         if original is None:
             return result, []
@@ -223,12 +231,14 @@ class Tracing(CallRepairs):
             name = f"the `{names[index]}` that the body returns"
             node = site.returned_by(body.function, body.carry_path + pairs[index][0])
             self.prescribe_cast(fault, site, node, name, seen.avals[index], carried[index])
-        return result, [old for old, new in zip(first, carried, strict=True) if not _same(old, new)]
+        return result, [
+            old for old, new in zip(first, carried, strict=True) if not same_type(old, new)
+        ]
 
     def branches(self, run: Any, branches: dict[str, Any]) -> Any:
         if not all(map(callable, branches.values())):
             return run(list(branches.values()))
-        seen, before = [_Results() for _ in branches], len(self.ledger.faults)
+        seen, before = [Results() for _ in branches], len(self.ledger.faults)
 
         def attempt() -> Any:
             return run([each.after(f) for each, f in zip(seen, branches.values(), strict=True)])
@@ -239,7 +249,7 @@ class Tracing(CallRepairs):
             wrong = sorted({index for each in seen for index in each.differences(seen[0].avals)})
             if not wrong:
                 raise
-        targets = {index: _common([each.avals[index] for each in seen]) for index in wrong}
+        targets = {index: common_type([each.avals[index] for each in seen]) for index in wrong}
         for each in seen:
             each.casts = targets
         del self.ledger.faults[before:]
@@ -262,14 +272,14 @@ class Tracing(CallRepairs):
     def prescribe_cast(
         self, fault: Fault, site: Site, node: Any, name: str, have: Any, want: Any
     ) -> None:
-        if _same(have, want):
+        if same_type(have, want):
             return
         if (layout := type_of(want).layout) != type_of(have).layout:
             rewrite(fault, site, node, name, "jax.reshard", f", {format_spec(layout)}")
             charge(fault, have, layout, want.sharding.mesh)
-        elif not _same_mesh(have, want):
+        elif not same_mesh(have, want):
             rewrite(fault, site, node, name, "mw.mesh_cast", "")
-        if axes := _newly_varying(have, want):
+        if axes := newly_varying(have, want):
             rewrite(fault, site, node, name, "jax.lax.pcast", f", {axes!r}, to='varying'")
 
     def vmap(self, operands: list[Any], in_axes: Sequence[Any]) -> None:
@@ -325,84 +335,5 @@ class Tracing(CallRepairs):
                 )
 
 
-class _Results:
-    """Notes the types that a body returns, and casts those that `casts` has by flat position."""
-
-    def __init__(self) -> None:
-        self.avals: list[Any] = []
-        self.paths: list[Any] = []
-        self.casts: dict[int, Any] = {}
-
-    def pass_on(self, result: Any) -> Any:
-        pairs, tree = jax.tree.flatten_with_path(result)
-        self.paths = [path for path, _ in pairs]
-        self.avals = [jax.typeof(leaf) for _, leaf in pairs]
-        if not self.casts:
-            return result
-        cast = (_cast(x, self.casts.get(i, self.avals[i])) for i, (_, x) in enumerate(pairs))
-        return jax.tree.unflatten(tree, cast)
-
-    def after(self, f: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: self.pass_on(f(*args))
-
-    def differences(self, others: Sequence[Any]) -> list[int]:
-        """Where the types differ in sharding. None do if any differs in something else."""
-        shapes = ([getattr(aval, "shape", None) for aval in each] for each in (self.avals, others))
-        if next(shapes) != next(shapes):
-            return []
-        ends = (self.casts.get(index, aval) for index, aval in enumerate(self.avals))
-        return [i for i, pair in enumerate(zip(ends, others, strict=True)) if not _same(*pair)]
-
-
 def _leading_axes(x: Any) -> Axes:
     return layout_in_type(x)[0] if isinstance(x, jax.Array) and x.ndim else ()
-
-
-def _same_mesh(a: Any, b: Any) -> bool:
-    """Whether JAX takes the meshes of two types for the same."""
-    meshes = a.sharding.mesh, b.sharding.mesh
-    return (
-        meshes[0] == meshes[1]
-        or any(m.empty for m in meshes)
-        or not any(m.explicit_axes for m in meshes)
-    )
-
-
-def _same(a: Any, b: Any) -> bool:
-    if not isinstance(a, ShapedArray):
-        return True
-    meshless = a.sharding.mesh.empty or b.sharding.mesh.empty
-    alike = meshless or (_same_mesh(a, b) and type_of(a).layout == type_of(b).layout)
-    return alike and a.manual_axis_type.varying == b.manual_axis_type.varying
-
-
-def _newly_varying(have: Any, want: Any) -> Axes:
-    return tuple(sorted(want.manual_axis_type.varying - have.manual_axis_type.varying))
-
-
-def _joined(aval: Any, others: Sequence[Any]) -> Any:
-    """`aval`, varying wherever any of `others` does. A cast cannot make a value vary less."""
-    varying = aval.manual_axis_type.varying.union(*(o.manual_axis_type.varying for o in others))
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
-
-
-def _common(avals: Sequence[Any]) -> Any:
-    """The one of these types that the others reach most cheaply."""
-
-    def cost(target: Any) -> int:
-        layout: Layout = type_of(target).layout
-        sizes = target.sharding.mesh.shape
-        arrays = [type_of(aval) for aval in avals if _same_mesh(aval, target)]
-        return sum(m.wire_bytes for a in arrays for m in reshard(a, a.layout, layout, sizes))
-
-    return _joined(min([a for a in avals if not a.sharding.mesh.empty] or avals, key=cost), avals)
-
-
-def _cast(x: Any, want: Any) -> Any:
-    have = jax.typeof(x)
-    if _same(have, want):
-        return x
-    if not _same_mesh(have, want) or type_of(have).layout != type_of(want).layout:
-        x = jax.reshard(x, want.sharding)
-    axes = _newly_varying(have, want)
-    return jax.lax.pcast(x, axes, to="varying") if axes else x

@@ -14,6 +14,7 @@ from meshwright.rules.table import is_known, kernel_name
 
 #: A line that sends less than this in a call is a note.
 LARGE = 64 * 1024
+_REQUESTS = frozenset({"reshard", "sharding_constraint", "manual_enter", "manual_exit"})
 
 
 def unknown_primitives(graph: Graph) -> Iterator[Finding]:
@@ -81,9 +82,6 @@ def _is_wholesale(value: Value, move: Move, sizes: AxisSizes) -> bool:
     if move.kind == "collective-permute":
         return 2 * move.result_bytes >= value.type.bytes(value.type.layout, sizes)
     return move.kind in ("all-gather", "all-to-all")
-
-
-_REQUESTS = frozenset({"reshard", "sharding_constraint", "manual_enter", "manual_exit"})
 
 
 def _remedy(step: Step, value: Value) -> str:

@@ -178,8 +178,8 @@ class _Builder:
             return self.body(callee, operands, place)
         if name == "custom_linear_solve":
             return self.body(*jaxprs.linear_solve_call(params, operands), place)
-        if name in ("scan", "while", "cond", "shard_map"):
-            return getattr(self, f"{name}_")(eqn, operands, place)
+        if name in _REGIONS:
+            return _REGIONS[name](self, eqn, operands, place)
         results = [self.value(var.aval, place) for var in eqn.outvars]
         if name in ("sharding_constraint", "device_put"):
             asked = jaxprs.named_shardings(params.get("devices") or [params["sharding"]])
@@ -271,6 +271,14 @@ class _Builder:
         results = self.body(params["jaxpr"], blocks, inside)
         leaving = zip(results, eqn.outvars, params["out_specs"], strict=True)
         return [cross("manual_exit", *each, place) for each in leaving]
+
+
+_REGIONS = {
+    "scan": _Builder.scan_,
+    "while": _Builder.while_,
+    "cond": _Builder.cond_,
+    "shard_map": _Builder.shard_map_,
+}
 
 
 def _counted_trips(test: Value, initial: Value, counter: Value, following: Value) -> int | None:

@@ -69,13 +69,13 @@ def format_spec(layout: Layout) -> str:
     return "P(" + ", ".join(map(repr, partitions(layout))) + ")" if any(layout) else "P()"
 
 
-def format_type(dtype: str, shape: Sequence[int], layout: Layout, varying: Axes = ()) -> str:
-    """JAX's notation, such as "f32[8@x,4]" or "f32[2,4]{V:x}"."""
+def format_type(dtype: str, shape: Sequence[int], layout: Layout) -> str:
+    """JAX's notation, such as "f32[8@x,4]"."""
     dims = (
         f"{size}@{format_axes(axes)}" if axes else str(size)
         for size, axes in zip(shape, layout, strict=True)
     )
-    return f"{dtype}[{','.join(dims)}]" + (f"{{V:{format_axes(varying)}}}" if varying else "")
+    return f"{dtype}[{','.join(dims)}]"
 
 
 def format_axes(axes: Axes) -> str:
