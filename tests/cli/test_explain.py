@@ -92,7 +92,7 @@ def test_a_program_that_does_not_fit_exits_with_1(tmp_path):
 def test_a_script_that_raises_gets_one_message_and_keeps_the_old_report(tmp_path):
     (tmp_path / "s.py").write_text("import json\nconfig = json.loads('{')\n")
     (tmp_path / "r.json").write_text("old")
-    done = meshwright("explain", "s.py", "--json", "r.json", cwd=tmp_path)
+    done = meshwright("explain", "s.py", "--target", "cpu:1", "--json", "r.json", cwd=tmp_path)
     assert (done.returncode, done.stdout, (tmp_path / "r.json").read_text()) == (2, "", "old")
     assert done.stderr.startswith("error: s.py raised JSONDecodeError")
     assert done.stderr.splitlines()[-5:] == [

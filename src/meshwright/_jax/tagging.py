@@ -8,12 +8,11 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 from jax._src import core
-from jax._src.lib import xla_client
 
+from meshwright._jax.frames import line_at
 from meshwright.model.source import Source, owner, user_frames
 
 _TAG = re.compile(r"\bmw~(\d+)")
@@ -217,12 +216,6 @@ def _frames(traceback: Any) -> Iterator[Source]:
     """The frames inside the innermost trace. Those beyond may be an earlier caller's."""
     for code, offset in zip(*traceback.raw_frames(), strict=True):
         if owner(code.co_filename) != "engine":
-            yield _source(code, code.co_filename, offset)
+            yield line_at(code, offset)
         elif code.co_name.startswith("trace_to_jaxpr"):
             return
-
-
-@functools.lru_cache(maxsize=2**16)
-def _source(code: CodeType, file: str, offset: int) -> Source:
-    # Equal code objects can come from different files, so `file` is part of the key.
-    return Source(file, xla_client.Traceback.code_addr2line(code, offset))

@@ -152,7 +152,8 @@ class _Session:
     def hint(self) -> str:
         called = list(self.chooser.candidates) if self.chooser else []
         earlier = f", or stop at an earlier call with --fn ({', '.join(called)})" if called else ""
-        return f"make the program run as far as its step{earlier}"
+        devices = "" if self.target else ". If it needs several devices, give --target, as in cpu:8"
+        return f"make the program run as far as its step{earlier}{devices}"
 
     def nothing_found(self) -> MeshwrightError:
         names = self.chooser.names if self.chooser else {}
