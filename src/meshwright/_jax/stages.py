@@ -152,8 +152,10 @@ def trace(program: Program) -> Traced:
     fn, args, kwargs = program.fn, program.args, program.kwargs
     traced = _jit_trace(fn, *args, **kwargs).lojax
     jaxpr, info = traced.jaxpr.jaxpr, traced.jaxpr.jaxpr.debug_info
-    with jax.debug_nans(False):  # a copy of the settings, because JAX caches by their identity
-        asked, leaves = pjit._infer_params(fn._fun, fn._jit_info._replace(), args, kwargs)
+    # JAX caches by the identity of the settings, so only a copy shows what debug_nans has hidden.
+    settings = fn._jit_info._replace() if jax.debug_nans.value else fn._jit_info
+    with jax.debug_nans(False):
+        asked, leaves = pjit._infer_params(fn._fun, settings, args, kwargs)
     donated, paths = list(traced._params["donated_invars"]), info.safe_arg_names(len(jaxpr.invars))
     disabled = False
     if len(leaves) == len(paths):  # else a high-level type was split into several arrays

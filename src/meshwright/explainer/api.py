@@ -115,14 +115,13 @@ def _context(traced: Traced, lowered: Lowered, compiled: Compiled, capacity: int
         Argument(n, path, value, donated, arrays.get(n))
         for n, (path, value, donated) in enumerate(described)
     ]
-    argument_of: dict[Any, Argument] = {
-        argument.array: argument for argument in arguments if argument.array
-    }
-    results = []
-    for n, (path, value) in enumerate(zip(traced.result_paths, flow.results, strict=True)):
-        place = lowered.leading_results + n
-        donor = graph.parameters[graph.donations[place]] if place in graph.donations else None
-        results.append(Result(path, value, graph.results[place], argument_of.get(donor)))
+    passed_as = {n: arguments[at] for n, at in enumerate(lowered.parameters) if at is not None}
+    donors = {place: passed_as.get(parameter) for place, parameter in graph.donations.items()}
+    returned = zip(traced.result_paths, flow.results, strict=True)
+    results = [
+        Result(path, value, graph.results[place], donors.get(place))
+        for place, (path, value) in enumerate(returned, lowered.leading_results)
+    ]
     return Context(
         traced=traced,
         flow=flow,
