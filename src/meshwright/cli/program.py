@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
+from meshwright.cli import outputs
 from meshwright.cli.status import leave_now, status_of
 from meshwright.hardware.target import Target, parse_target
-from meshwright.model.files import require_writable
 
 if TYPE_CHECKING:
     from meshwright._jax.stages import Program
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cpu:8, v5e:8x8, v5p:4x4x4, h100:64 and the like (default: the program's own devices)",
     )
     parser.add_argument("--fn", metavar="NAME", help="the jitted function (default: the step)")
-    parser.add_argument("--json", metavar="FILE", help="also save the result as JSON")
+    outputs.add_arguments(parser)
     parser.set_defaults(script_arguments=[])  # `main` fills these in
 
 
@@ -58,8 +58,7 @@ def analyse_program(
     def leave(outcome: Captured[T] | Exception) -> NoReturn:
         leave_now(status_of(lambda: conclude(outcome)))
 
-    if options.json:
-        require_writable(options.json)
+    outputs.check_paths(options)
     captured = capture(
         options.program,
         analyse,

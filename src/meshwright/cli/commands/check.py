@@ -11,7 +11,7 @@ errors is also priced.
 import argparse
 from typing import Any
 
-from meshwright.cli import program
+from meshwright.cli import outputs, program, verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +50,7 @@ def run(options: argparse.Namespace) -> int:
                 show("")
                 show(cost)
         finally:
-            if options.json:
-                result.save(options.json)
-        return int(bool(result.errors))
+            outputs.save(options, result)
+        return verdict.status(result)
 
     return program.analyse_program(options, analyse, present)

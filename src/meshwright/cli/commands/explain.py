@@ -10,7 +10,7 @@ import argparse
 import os
 from typing import Any
 
-from meshwright.cli import program
+from meshwright.cli import outputs, program, verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             show(view(report, everything=options.all))
         finally:
-            if options.json:
-                report.save(options.json)
-        return int(any(finding.severity == "error" for finding in report.findings))
+            outputs.save(options, report)
+        return verdict.status(report)
 
     return program.analyse_program(options, analyse, present)
