@@ -14,13 +14,17 @@ class Printable:
     _view: ClassVar[str]
 
     def __rich__(self) -> Any:
-        return importlib.import_module(f"meshwright.render.{self._view}").view(self)
+        return _renderer("terminal").Literally(_renderer(self._view).view(self))
 
     def __str__(self) -> str:
-        return importlib.import_module("meshwright.render.terminal").as_text(self)
+        return _renderer("terminal").as_text(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return importlib.import_module("meshwright.render.terminal").as_html(self)
+        return _renderer("terminal").as_html(self)
+
+
+def _renderer(name: str) -> Any:
+    return importlib.import_module(f"meshwright.render.{name}")

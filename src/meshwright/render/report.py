@@ -1,21 +1,17 @@
 """An `explain` report: a summary that fits one screen, then findings, then tables."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import PurePath
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from meshwright.explainer.report import Buffer, Copy, Line, Output, Report
 from meshwright.model.collective import Collective
-from meshwright.model.source import Source
 from meshwright.model.units import format_bytes, plural
-from meshwright.render.terminal import SEVERITY_STYLES, finding_view, hanging
+from meshwright.render.terminal import SEVERITY_STYLES, finding_view, hanging, more, table
+from meshwright.render.words import format_mesh, where
 
-T = TypeVar("T")
 _ROWS = 10
 _HEADLINES = 5
 _NOTES = 3
@@ -31,14 +27,14 @@ def view(report: Report, *, everything: bool = False) -> Group:
     for finding in shown:
         parts += ["", finding_view(finding)]
     if hidden := len(report.findings) - len(shown):
-        parts += ["", _more(plural(hidden, "more finding"))]
-    for table in (_outputs, _copies, _collectives, _buffers, _lines):
-        parts += table(report, limit)
+        parts += ["", more(plural(hidden, "more finding"))]
+    for section in (_outputs, _copies, _collectives, _buffers, _lines):
+        parts += section(report, limit)
     return Group(*parts)
 
 
 def summary(report: Report) -> Group:
-    mesh = ", ".join(f"{axis}={size}" for axis, size in report.mesh.items())
+    mesh = format_mesh(report.mesh)
     title = Text.assemble(
         (f"{report.function} on {report.target}", "bold"),
         f", mesh {mesh}" if mesh else "",
@@ -54,7 +50,7 @@ def summary(report: Report) -> Group:
     parts += [hanging(Text(f"{label:<10}", "bold"), text) for label, text in rows.items()]
     for finding in [f for f in report.findings if f.severity != "note"][:_HEADLINES]:
         label = Text(f"  {finding.severity}[{finding.code}] ", SEVERITY_STYLES[finding.severity])
-        parts.append(hanging(label, f"{_where(finding.source)}: {finding.message}"))
+        parts.append(hanging(label, f"{where(finding.source)}: {finding.message}"))
     return Group(*parts)
 
 
@@ -103,7 +99,7 @@ def _finding_total(report: Report) -> str:
     return ", ".join(plural(count, severity) for severity, count in counts.items()) or "none"
 
 
-def _outputs(report: Report, limit: int | None) -> Iterator[RenderableType]:
+def _outputs(report: Report, limit: int | None) -> list[RenderableType]:
     def row(output: Output) -> list[str]:
         into = f"in donated {output.argument}" if output.argument else output.buffer
         return [output.path, output.shape, format_bytes(output.bytes), into]
@@ -113,22 +109,22 @@ def _outputs(report: Report, limit: int | None) -> Iterator[RenderableType]:
     if limit and len(outputs) > limit:
         title = "Results in new buffers"
         outputs = sorted((o for o in outputs if o.buffer == "new"), key=lambda o: -o.bytes)
-    return _table(title, ["path", "type", ">a device", "buffer"], outputs, row, limit)
+    return table(title, ["~path", "type", ">a device", "~buffer"], outputs, row, limit)
 
 
-def _copies(report: Report, limit: int | None) -> Iterator[RenderableType]:
+def _copies(report: Report, limit: int | None) -> list[RenderableType]:
     def row(entry: tuple[Copy, int]) -> list[str]:
         copy, alike = entry
         size, runs = format_bytes(copy.bytes), _runs(copy.count, alike)
-        return [_where(copy.source), copy.argument or copy.shape, size, runs, copy.reason]
+        return [where(copy.source), copy.argument or copy.shape, size, runs, copy.reason]
 
     entries = sorted(
         Counter(report.copies).items(), key=lambda e: -e[0].bytes * (e[0].count or 1) * e[1]
     )
-    return _table("Copies", ["line", "array", ">size", ">runs", "reason"], entries, row, limit)
+    return table("Copies", ["line", "~array", ">size", ">runs", "reason"], entries, row, limit)
 
 
-def _collectives(report: Report, limit: int | None) -> Iterator[RenderableType]:
+def _collectives(report: Report, limit: int | None) -> list[RenderableType]:
     def row(entry: tuple[Collective, int]) -> list[str]:
         c, alike = entry
         paths = c.parameters
@@ -136,32 +132,32 @@ def _collectives(report: Report, limit: int | None) -> Iterator[RenderableType]:
         if not paths and c.shape.startswith("("):
             what = plural(c.shape.count("["), "array")
         sent, runs = format_bytes(c.wire_bytes), _runs(c.count, alike)
-        return [_where(c.source), c.kind, ",".join(c.axes), sent, runs, c.phase or "", what]
+        return [where(c.source), c.kind, ",".join(c.axes), sent, runs, c.phase or "", what]
 
     entries = sorted(
         Counter(report.collectives).items(),
         key=lambda e: -e[0].wire_bytes * (e[0].count or 1) * e[1],
     )
-    columns = ["line", "kind", "axes", ">sent", ">runs", "pass", "array"]
-    return _table("Collectives", columns, entries, row, limit)
+    columns = ["line", "kind", "axes", ">sent", ">runs", "pass", "~array"]
+    return table("Collectives", columns, entries, row, limit)
 
 
-def _buffers(report: Report, limit: int | None) -> Iterator[RenderableType]:
+def _buffers(report: Report, limit: int | None) -> list[RenderableType]:
     def row(buffer: Buffer) -> list[str]:
         padding = format_bytes(buffer.padding_bytes) if buffer.padding_bytes else ""
-        what = buffer.path or _where(buffer.source)
+        what = buffer.path or where(buffer.source)
         return [format_bytes(buffer.bytes), padding, buffer.kind, buffer.shape, what]
 
-    columns = [">size", ">padding", "kind", "on a device", "from"]
-    return _table("Alive at the peak", columns, report.memory.buffers, row, limit)
+    columns = [">size", ">padding", "kind", "on a device", "~from"]
+    return table("Alive at the peak", columns, report.memory.buffers, row, limit)
 
 
-def _lines(report: Report, limit: int | None) -> Iterator[RenderableType]:
+def _lines(report: Report, limit: int | None) -> list[RenderableType]:
     def row(line: Line) -> list[str]:
         code = (line.source.text or "").strip()
         code = code if len(code) <= 56 else code[:53] + "..."
         return [
-            _where(line.source),
+            where(line.source),
             line.status,
             format_bytes(line.bytes) if line.bytes else "",
             code,
@@ -169,40 +165,8 @@ def _lines(report: Report, limit: int | None) -> Iterator[RenderableType]:
 
     lines = sorted(report.lines, key=lambda line: -line.bytes)
     lines[:limit] = sorted(lines[:limit], key=lambda line: line.source)
-    return _table("Lines", ["line", "result", ">writes", "code"], lines, row, limit)
-
-
-def _table(
-    title: str, columns: list[str], items: Sequence[T], row: Callable[[T], list[str]],
-    limit: int | None,
-) -> Iterator[RenderableType]:  # fmt: skip
-    """A column whose name starts with ">" holds figures."""
-    if not items:
-        return
-    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
-    for column in columns:
-        figures = column.startswith(">")
-        wraps = column in ("path", "array", "from", "buffer", "code")
-        table.add_column(
-            column.lstrip(">"),
-            justify="right" if figures else "left",
-            no_wrap=not wraps,
-            overflow="fold",
-        )
-    for item in items[:limit]:
-        table.add_row(*map(Text, row(item)))
-    yield from ("", Text(title, "bold"), table)
-    if limit and len(items) > limit:
-        yield _more(f"{len(items) - limit:,} more")
-
-
-def _more(what: str) -> Text:
-    return Text(f"  ... and {what}", "dim")
+    return table("Lines", ["line", "result", ">writes", "~code"], lines, row, limit)
 
 
 def _runs(count: int | None, alike: int) -> str:
     return "?" if count is None else f"{count * alike:,}"
-
-
-def _where(source: Source | None) -> str:
-    return f"{PurePath(source.file).name}:{source.line}" if source else "no known line"

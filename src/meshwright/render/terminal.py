@@ -1,21 +1,37 @@
 """Consoles, and the blocks that every view shares.
 
-User text always goes through `Text`, so that brackets in it are never read as markup.
+A user's text is never read as markup, and its control characters never reach the terminal.
 """
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding
 from meshwright.model.source import Source
+from meshwright.render.words import visible
 
+T = TypeVar("T")
 WIDTH = 100
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+
+
+@dataclass(frozen=True, slots=True)
+class Literally:
+    """Draws `renderable` on any console with its brackets and escape codes as plain text."""
+
+    renderable: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        plain = options.update(markup=False, highlight=False)
+        for segment in console.render(self.renderable, plain):
+            yield segment._replace(text=visible(segment.text))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -29,7 +45,7 @@ def console(*, stderr: bool = False) -> Console:
 def show(renderable: RenderableType, *, stderr: bool = False) -> None:
     out = console(stderr=stderr)
     if out.is_terminal:
-        out.print(renderable)
+        out.print(Literally(renderable), crop=False)
     else:
         print(as_text(renderable), file=out.file, flush=True)
 
@@ -54,7 +70,7 @@ def _record(renderable: RenderableType) -> Console:
         emoji=False,
         force_jupyter=False,
     )
-    recorder.print(renderable)
+    recorder.print(Literally(renderable), crop=False)
     return recorder
 
 
@@ -65,6 +81,41 @@ def hanging(label: Text | str, body: Text | str) -> Table:
     grid.add_column(overflow="fold")
     grid.add_row(*(Text(part) if isinstance(part, str) else part for part in (label, body)))
     return grid
+
+
+def table(
+    title: str,
+    columns: Sequence[str],
+    items: Sequence[T],
+    row: Callable[[T], Iterable[Text | str]],
+    limit: int | None = None,
+    rest: str = "",
+) -> list[RenderableType]:
+    """A blank line and a table of the first `limit` items, or nothing where there are none.
+
+    A column named ">size" holds figures, and one named "~path" may wrap. `rest` says where the
+    items that are left out can be found.
+    """
+    if not items:
+        return []
+    made = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for column in columns:
+        made.add_column(
+            Text(column.lstrip(">~")),
+            justify="right" if column.startswith(">") else "left",
+            no_wrap=not column.startswith("~"),
+            overflow="fold",
+        )
+    for item in items[:limit]:
+        made.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row(item)))
+    parts: list[RenderableType] = ["", Text(title, "bold"), made] if title else ["", made]
+    if limit and len(items) > limit:
+        parts.append(more(f"{len(items) - limit:,} more {rest}".rstrip()))
+    return parts
+
+
+def more(what: str) -> Text:
+    return Text(f"  ... and {what}", "dim")
 
 
 def diagnostic(head: Text, source: Source | None, details: Iterable[str], fix: str) -> Group:

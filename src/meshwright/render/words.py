@@ -1,0 +1,45 @@
+"""Figures, places and names as the terminal and the page both write them."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+
+from meshwright.model.source import Source
+
+# Control characters have pictures of their own. The rest would steer a terminal, reorder the text
+# around them, or (the surrogates of a file name that is not UTF-8) fail to be written.
+_UNPRINTABLE = (*range(0x80, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))
+_STAND_INS = {
+    **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n"},
+    0x7F: 0x2421,
+    **dict.fromkeys((*_UNPRINTABLE, *range(0xD800, 0xE000)), 0xFFFD),
+}
+
+
+def visible(text: str) -> str:
+    """`text` with a printable character in place of each one that would act, and not show."""
+    return text.translate(_STAND_INS)
+
+
+def where(source: Source | None) -> str:
+    """A line without its folder, as "train.py:17"."""
+    return f"{PurePath(source.file).name}:{source.line}" if source else "no known line"
+
+
+def format_mesh(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
+def format_seconds(seconds: float) -> str:
+    unit, scale = next(
+        ((u, s) for u, s in (("s", 1), ("ms", 1e-3)) if seconds >= s * 0.9995 or not seconds),
+        ("us", 1e-6),
+    )
+    return f"{seconds / scale:,.0f} {unit}" if seconds >= 999 else f"{seconds / scale:.3g} {unit}"
+
+
+def format_flops(count: float) -> str:
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):  # noqa: B007
+        if count < 999.5:
+            break
+        count /= 1000
+    return f"{count:.3g} {prefix}FLOP"
