@@ -1,4 +1,3 @@
-import dataclasses
 import json
 from pathlib import Path
 
@@ -11,13 +10,23 @@ import meshwright as mw
 SAMPLE = Path(__file__).parents[1] / "data" / "report-v1.json"
 
 
+def without_additions(new, old):
+    """`new` less the fields that were added after `old` was saved."""
+    if isinstance(old, dict):
+        return {key: without_additions(new[key], old[key]) for key in old}
+    if isinstance(old, list):
+        return [without_additions(*pair) for pair in zip(new, old, strict=True)]
+    return new
+
+
 def test_a_saved_version_1_report_opens_whole():
-    assert json.loads(mw.Report.load(SAMPLE).to_json()) == json.loads(SAMPLE.read_text())
+    saved = json.loads(SAMPLE.read_text())
+    assert without_additions(json.loads(mw.Report.load(SAMPLE).to_json()), saved) == saved
 
 
 def test_the_sample_has_something_in_every_list():
-    report = mw.Report.load(SAMPLE)
-    assert all(value for value in dataclasses.asdict(report).values() if isinstance(value, tuple))
+    saved = json.loads(SAMPLE.read_text())
+    assert all(value for value in saved.values() if isinstance(value, list))
 
 
 def test_a_report_survives_saving(tmp_path):

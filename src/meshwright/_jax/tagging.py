@@ -13,6 +13,7 @@ from typing import Any
 from jax._src import core
 
 from meshwright._jax.frames import line_at
+from meshwright.model.layout import format_type, layout_of, whole
 from meshwright.model.source import Source, owner, user_frames
 
 _TAG = re.compile(r"\bmw~(\d+)")
@@ -38,6 +39,14 @@ class Value:
     producer: "Op | None" = None
     argument: int | None = None
     users: "list[Op]" = field(default_factory=list)
+    sharding: Any = None
+
+    @property
+    def text(self) -> str:
+        """The type in JAX's notation, with the Explicit axes that split it."""
+        rank = len(self.shape)
+        layout = layout_of(self.sharding.spec, rank) if self.sharding else whole(rank)
+        return format_type(self.dtype, self.shape, layout)
 
 
 @dataclass(eq=False, slots=True)
@@ -194,7 +203,9 @@ class _Tagger:
 def _value(aval: Any, producer: Op | None = None) -> Value:
     shape, dtype = tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", None)
     size = aval.size * dtype.itemsize if dtype is not None else 0
-    return Value(shape, _short_name(dtype), size, producer)
+    return Value(
+        shape, _short_name(dtype), size, producer, sharding=getattr(aval, "sharding", None)
+    )
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from meshwright.explainer.copies import find_copies
 from meshwright.explainer.findings import copying, crowding, donations
 from meshwright.explainer.findings.exchanges import exchange_findings
 from meshwright.explainer.origins import Origins
+from meshwright.explainer.placement import placed_arrays
 from meshwright.explainer.report import Report
 from meshwright.hardware.target import Target, parse_target
 from meshwright.hlo.buffers import read_buffers
@@ -103,6 +104,7 @@ def analyse(traced: Traced, lowered: Lowered, compiled: Compiled, target: Target
         fits=fits,
         memory=memory.summarise(cx, held),
         findings=ranked(findings),
+        arrays=placed_arrays(cx),
     )
 
 

@@ -89,6 +89,7 @@ def find_lines(cx: Context, fates: Fates) -> tuple[Line, ...]:
             if op.primitive in REF_WRITES
             or any(v in returned or _leaves(v, source) for v in op.outputs)
         ]
+        made = [v for op in last for v in op.outputs if v in returned or _leaves(v, source)]
         statuses = {_status(fates, op, source) for op in last}
         stored = dict.fromkeys(op.primitive for op in ops if op in fates.stored)
         fused = dict.fromkeys(op.primitive for op in ops if fates.status(op) == "fused")
@@ -99,6 +100,7 @@ def find_lines(cx: Context, fates: Fates) -> tuple[Line, ...]:
                 bytes=max(fates.stored.get(op, 0) for op in ops),
                 stored=tuple(stored),
                 fused=tuple(fused),
+                types=tuple(dict.fromkeys(value.text for value in made)),
             )
         )
     return tuple(lines)

@@ -1,5 +1,6 @@
 """What fills the device's memory at the peak."""
 
+import bisect
 from dataclasses import dataclass
 
 from meshwright.explainer.collectives import Exchange
@@ -7,8 +8,9 @@ from meshwright.explainer.context import Context
 from meshwright.explainer.origins import UNKNOWN, Origin
 from meshwright.explainer.report import Buffer, BufferKind, Memory
 from meshwright.explainer.walks import downstream, maker, readers, renames, upstream
-from meshwright.hlo.buffers import Slot, temporaries_at_peak
+from meshwright.hlo.buffers import Slot, temporaries_at_peak, temporary_levels
 from meshwright.hlo.graph import CARRY, Array, Node
+from meshwright.model.timeline import Moment, fullest_steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,4 +71,22 @@ def summarise(cx: Context, held: list[Held]) -> Memory:
         temporary_bytes=pools["temporary"],
         constant_bytes=pools["constant"],
         buffers=tuple(one.buffer for one in held),
+        timeline=_timeline(cx),
+    )
+
+
+def _timeline(cx: Context) -> tuple[Moment, ...]:
+    changes = temporary_levels(cx.graph, cx.buffers)
+    times, after = list(changes), [0, *changes.values()]
+    running = {
+        node.time: node
+        for node in cx.graph.nodes
+        if node.kernel is None and node.opcode not in ("parameter", "constant", "bitcast")
+    }
+    steps = list(running.values())
+    levels = [after[bisect.bisect(times, node.time)] for node in steps]
+    # Room that XLA lends out from an idle loop variable is counted twice, but cannot pass this.
+    reserved = cx.buffers.pools["temporary"]
+    return tuple(
+        Moment(min(levels[n], reserved), cx.origin(steps[n]).source) for n in fullest_steps(levels)
     )

@@ -8,8 +8,10 @@ from meshwright.model import saved
 from meshwright.model.collective import Collective
 from meshwright.model.files import write_atomically
 from meshwright.model.finding import Finding
+from meshwright.model.placed import Placed
 from meshwright.model.printable import Printable
 from meshwright.model.source import Source
+from meshwright.model.timeline import Moment
 
 FORMAT = saved.Format("meshwright-report", version=1)
 
@@ -73,6 +75,7 @@ class Line:
 
     `stored` and `fused` name the line's operations whose results are written to memory, and those
     that only pass through a kernel. `bytes` is the largest buffer that the line writes.
+    `types` are those of the whole values that it makes for other lines.
     """
 
     source: Source
@@ -80,6 +83,7 @@ class Line:
     bytes: int
     stored: tuple[str, ...]
     fused: tuple[str, ...]
+    types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +103,7 @@ class Memory:
     """The device's memory as the compiler reserves it. `buffers` are largest first.
 
     `output_bytes` leaves out results written into donated arguments. `capacity_bytes` is None
-    where there is no known limit.
+    where there is no known limit. `timeline` has the fullest step of each stretch of the schedule.
     """
 
     capacity_bytes: int | None
@@ -108,6 +112,7 @@ class Memory:
     temporary_bytes: int
     constant_bytes: int
     buffers: tuple[Buffer, ...]
+    timeline: tuple[Moment, ...] = ()
 
     @property
     def reserved_bytes(self) -> int:
@@ -140,6 +145,7 @@ class Report(Printable):
     fits: bool | None
     memory: Memory
     findings: tuple[Finding, ...]
+    arrays: tuple[Placed, ...] = ()
 
     def __repr__(self) -> str:
         return str(self)

@@ -1,5 +1,6 @@
 """Where XLA put each array, and which temporaries are alive when they take the most room."""
 
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -67,16 +68,37 @@ def _pool(allocation: Any) -> Pool:
     return "output" if allocation.live_out else "temporary"
 
 
+def temporary_levels(graph: Graph, buffers: Buffers) -> dict[int, int]:
+    """The bytes of temporaries in use, from each step of the schedule at which they change."""
+    return _levels(_by_start(graph, buffers))
+
+
 def temporaries_at_peak(graph: Graph, buffers: Buffers) -> list[tuple[Array, Slot]]:
     """For each slot in use at the fullest step of the schedule, the array last written to it."""
+    by_start = _by_start(graph, buffers)
+    levels = _levels(by_start)
+    peak = max(levels, key=levels.__getitem__, default=0)
+    alive = (
+        [pair for pair in sharers if pair[0].producer.time <= peak <= _end(pair[0])]
+        for sharers in by_start
+    )
+    return _without_overwritten([pairs[-1] for pairs in alive if pairs])
+
+
+def _by_start(graph: Graph, buffers: Buffers) -> list[list[tuple[Array, Slot]]]:
+    """The temporaries that begin at each address."""
     by_start: dict[tuple[int, int], list[tuple[Array, Slot]]] = defaultdict(list)
     for node in graph.nodes:
         for array in node.outputs if node.kernel is None else ():
             slot = buffers.slot(array) if array.alias is None else None
             if slot and slot.pool == "temporary":
                 by_start[slot.allocation, slot.offset].append((array, slot))
+    return list(by_start.values())
+
+
+def _levels(by_start: list[list[tuple[Array, Slot]]]) -> dict[int, int]:
     change: dict[int, int] = defaultdict(int)
-    for sharers in by_start.values():
+    for sharers in by_start:
         taken_until = -1
         for array, slot in sharers:  # in schedule order
             first, last = max(array.producer.time, taken_until + 1), _end(array)
@@ -84,16 +106,8 @@ def temporaries_at_peak(graph: Graph, buffers: Buffers) -> list[tuple[Array, Slo
                 change[first] += slot.bytes
                 change[last + 1] -= slot.bytes
                 taken_until = last
-    level = highest = peak = 0
-    for time in sorted(change):
-        level += change[time]
-        if level > highest:
-            highest, peak = level, time
-    alive = (
-        [pair for pair in sharers if pair[0].producer.time <= peak <= _end(pair[0])]
-        for sharers in by_start.values()
-    )
-    return _without_overwritten([pairs[-1] for pairs in alive if pairs])
+    times = sorted(change)
+    return dict(zip(times, itertools.accumulate(change[time] for time in times), strict=True))
 
 
 def _without_overwritten(alive: list[tuple[Array, Slot]]) -> list[tuple[Array, Slot]]:

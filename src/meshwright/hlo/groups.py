@@ -13,8 +13,8 @@ def device_groups(instruction: Any, devices: int) -> np.ndarray:
     if instruction.HasField("mesh_groups"):
         return _mesh_groups(instruction.mesh_groups)
     if instruction.HasField("iota_groups"):
-        iota = instruction.iota_groups
-        return _iota(iota).reshape(iota.count, iota.size)
+        spec = instruction.iota_groups
+        return iota(spec).reshape(spec.count, spec.size)
     rows = [list(group.ids) for group in instruction.listed_groups.groups or instruction.old_groups]
     if not rows:
         return np.arange(devices)[None]
@@ -23,9 +23,16 @@ def device_groups(instruction: Any, devices: int) -> np.ndarray:
     return np.array([row + row[-1:] * (width - len(row)) for row in rows])
 
 
-def _iota(spec: Any) -> np.ndarray:
+def iota(spec: Any) -> np.ndarray:
     ids = np.arange(math.prod(spec.reshape)).reshape(spec.reshape)
     return ids.transpose(list(spec.transpose) or None).ravel()
+
+
+def digit_of(axis: Any, sizes: list[int]) -> tuple[int, int]:
+    """An axis, or part of one, is a digit of a device's place in the mesh: its base and weight."""
+    whole = sizes[axis.index]
+    before, size = (axis.part.pre_size, axis.part.size) if axis.HasField("part") else (1, whole)
+    return size, math.prod(sizes[axis.index :]) // (before * size)
 
 
 def _mesh_groups(spec: Any) -> np.ndarray:
@@ -33,14 +40,11 @@ def _mesh_groups(spec: Any) -> np.ndarray:
     if spec.mesh.device_ids:
         ids = np.array(spec.mesh.device_ids)
     else:
-        ids = _iota(spec.mesh.iota) if spec.mesh.iota.reshape else np.arange(math.prod(sizes))
-    # Each named axis, or part of one, is a digit of a device's place in the mesh.
+        ids = iota(spec.mesh.iota) if spec.mesh.iota.reshape else np.arange(math.prod(sizes))
     places = np.arange(len(ids))
     group, member, group_size = places, np.zeros_like(places), 1
     for axis in spec.axes:
-        whole = sizes[axis.index]
-        before, size = (axis.part.pre_size, axis.part.size) if axis.HasField("part") else (1, whole)
-        stride = math.prod(sizes[axis.index :]) // (before * size)
+        size, stride = digit_of(axis, sizes)
         digit = places // stride % size
         group, member, group_size = group - digit * stride, member * size + digit, group_size * size
     return ids[np.lexsort((member, group))].reshape(-1, group_size)

@@ -14,7 +14,12 @@ _MESSAGES = {
     "Dump": "module:Module:1 assignment:Assignment:3",
     "UnparsedDump": "module:bytes:1 assignment:bytes:3",
     "Module": """name:string:1 computations:Computation*:3 entry_id:int64:6 schedule:Schedule:7
-        aliases:Aliases:8 frames:Frames:17 payloads:bytes*:22""",
+        aliases:Aliases:8 frames:Frames:17 payloads:bytes*:22
+        result_sharding:Sharding:12 parameter_shardings:Sharding*:14""",
+    "Sharding": """kind:int32:1 tiles:int64*:3 devices:int64*:4 elements:Sharding*:5
+        last_tile_kinds:int32*:8 reshape:int64*:9 transpose:int32*:10 named:NamedSharding:14""",
+    "NamedSharding": "mesh:Mesh:2 dimensions:DimensionSharding*:3 unreduced:AxisRef*:5",
+    "DimensionSharding": "axes:AxisRef*:1",
     "Computation": "name:string:1 instructions:Instruction*:2 id:int64:5 root_id:int64:6",
     "Instruction": """name:string:1 opcode:string:2 shape:Shape:3 metadata:Metadata:7
         literal:bytes:8 parameter_number:int64:9 tuple_index:int64:13 dimensions:int64*:14
