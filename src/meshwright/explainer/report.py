@@ -26,12 +26,15 @@ LineStatus = Literal["stored", "fused", "view", "removed"]
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One result. Where `buffer` is "donated", it is written into the argument `argument`."""
+    """One result. Where `buffer` is "donated", it is written into the argument `argument`.
+
+    `shape` is the whole array's type, or None where a dump shows only a device's part.
+    """
 
     path: str
     buffer: Literal["new", "donated", "input"]
     argument: str | None
-    shape: str
+    shape: str | None
     bytes: int
 
 
@@ -119,12 +122,26 @@ class Memory:
         return self.argument_bytes + self.output_bytes + self.temporary_bytes + self.constant_bytes
 
 
+@dataclass(frozen=True, slots=True)
+class DumpInfo:
+    """The dump that a report was read from.
+
+    `others` are the folder's other modules, by the names that choose them. `unknown` says what
+    this dump cannot tell, a sentence each.
+    """
+
+    file: str
+    others: tuple[str, ...]
+    unknown: tuple[str, ...]
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Report(Printable):
     """What one compiler made of one function. Print it, or read its fields.
 
     `fits` is None where the device has no known limit, as on CPU. `flops` counts matrix products
     and convolutions per device and call, and is None where data decides how many run.
+    `peak_bytes` and `memory` are None only for a dump that does not describe its memory.
     """
 
     _view = "report"
@@ -141,11 +158,12 @@ class Report(Printable):
     lines: tuple[Line, ...]
     collectives: tuple[Collective, ...]
     flops: int | None
-    peak_bytes: int
+    peak_bytes: int | None
     fits: bool | None
-    memory: Memory
+    memory: Memory | None
     findings: tuple[Finding, ...]
     arrays: tuple[Placed, ...] = ()
+    dump: DumpInfo | None = None
 
     def __repr__(self) -> str:
         return str(self)

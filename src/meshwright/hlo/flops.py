@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from meshwright.hlo.graph import Graph, Node, backend_config
 
 
@@ -50,10 +48,20 @@ def _convolution(node: Node) -> int:
     total *= result[numbers.output_batch] * result[numbers.output_feature]
     spatial = numbers.input_spatial, numbers.output_spatial, node.proto.window.dimensions
     for before, after, window in zip(*spatial, strict=True):
-        starts = np.arange(result[after]) * window.stride - window.padding_low
-        spread, met = window.base_dilation, 0
-        for tap in range(window.size):
-            at = starts + tap * window.dilation
-            met += int(((at >= 0) & (at < image[before] * spread) & (at % spread == 0)).sum())
-        total *= met
+        total *= sum(_met(window, tap, image[before], result[after]) for tap in range(window.size))
     return total
+
+
+def _met(window: Any, tap: int, inputs: int, outputs: int) -> int:
+    """For how many outputs this tap of the window falls on an input, not on padding or a gap."""
+    first, stride = tap * window.dilation - window.padding_low, window.stride
+    spread = window.base_dilation
+    # Output n reads position first + n * stride, which must be in range and a multiple of spread.
+    common = math.gcd(stride, spread)
+    if first % common:
+        return 0
+    period = spread // common
+    phase = -first // common * pow(stride // common, -1, period)
+    low = max(0, -(first // stride))
+    high = min(outputs, -((first - inputs * spread) // stride))
+    return len(range(low + (phase - low) % period, high, period))

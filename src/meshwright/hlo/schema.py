@@ -15,11 +15,17 @@ _MESSAGES = {
     "UnparsedDump": "module:bytes:1 assignment:bytes:3",
     "Module": """name:string:1 computations:Computation*:3 entry_id:int64:6 schedule:Schedule:7
         aliases:Aliases:8 frames:Frames:17 payloads:bytes*:22
+        devices:Devices:15 donors:Donors:18 attributes:Attributes:19
         result_sharding:Sharding:12 parameter_shardings:Sharding*:14""",
     "Sharding": """kind:int32:1 tiles:int64*:3 devices:int64*:4 elements:Sharding*:5
         last_tile_kinds:int32*:8 reshape:int64*:9 transpose:int32*:10 named:NamedSharding:14""",
     "NamedSharding": "mesh:Mesh:2 dimensions:DimensionSharding*:3 unreduced:AxisRef*:5",
     "DimensionSharding": "axes:AxisRef*:1",
+    "Devices": "replicas:int32:1 partitions:int32:2",
+    "Donors": "entries:Donor*:1",
+    "Donor": "parameter_number:int64:1 parameter_index:int64*:2",
+    "Attributes": "entries:Attribute*:1",
+    "Attribute": "key:string:1 value:string:2",
     "Computation": "name:string:1 instructions:Instruction*:2 id:int64:5 root_id:int64:6",
     "Instruction": """name:string:1 opcode:string:2 shape:Shape:3 metadata:Metadata:7
         literal:bytes:8 parameter_number:int64:9 tuple_index:int64:13 dimensions:int64*:14
@@ -27,13 +33,13 @@ _MESSAGES = {
         dot:Dot:30 id:int64:35 operand_ids:int64*:36 called_ids:int64*:38 config:bytes:43
         old_groups:Group*:49 pairs:Pair*:52 direction:string:63 aliasing:OperandAlias*:74
         listed_groups:GroupList:87 iota_groups:IotaGroups:92 mesh_groups:MeshGroups:93
-        config_payload:Payload:99""",
+        config_payload:Payload:99 sharding:Sharding:40""",
     "Payload": "value:bytes:1 id:int64:2",
     "Shape": "element_type:int32:2 dimensions:int64*:3 elements:Shape*:4 layout:Layout:5",
     "Layout": "minor_to_major:int64*:1 tiles:Tile*:6 element_bits:int64:7 memory_space:int64:8",
     "Tile": "dimensions:int64*:1",
     "Literal": "s32s:int32*:4 s64s:int64*:5 u32s:uint32*:6 u64s:uint64*:7",
-    "Metadata": "op_name:string:2 frame_id:int32:15",
+    "Metadata": "op_name:string:2 frame_id:int32:15 scheduling_name:string:16",
     "Frames": "files:string*:1 locations:FileLocation*:3 frames:Frame*:4",
     "FileLocation": "file_id:int32:1 line:int32:3",
     "Frame": "location_id:int32:1 parent_id:int32:2",
@@ -93,6 +99,11 @@ _POOL = _build()
 def parse(message: str, data: bytes) -> Any:
     """`data` as the message of that name."""
     return _class(message).FromString(data)
+
+
+def new(message: str) -> Any:
+    """An empty message of that name."""
+    return _class(message)()
 
 
 def join_dump(module: bytes, assignment: bytes) -> bytes:

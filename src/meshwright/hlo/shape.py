@@ -15,6 +15,10 @@ _TYPES = {
     24: "f8e5m2fnuz", 25: "f8e4m3fnuz", 33: "f8e8m0fnu", 32: "f4e2m1fn", 35: "f6e3m2fn",
     36: "f6e2m3fn", 14: "opaque", 17: "token", 34: "buffer",
 }  # fmt: skip
+#: By the names in HLO text.
+ELEMENT_TYPES = {
+    "pred" if name == "bool" else re.sub("^i", "s", name): code for code, name in _TYPES.items()
+}
 
 
 @dataclass(frozen=True, slots=True)

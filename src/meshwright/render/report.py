@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from meshwright.explainer.report import Buffer, Copy, Line, Output, Report
+from meshwright.explainer.report import Buffer, Copy, DumpInfo, Line, Output, Report
 from meshwright.model.collective import Collective
 from meshwright.model.units import format_bytes, plural
 from meshwright.render.terminal import SEVERITY_STYLES, finding_view, hanging, more, table
@@ -20,7 +21,7 @@ _NOTES = 3
 def view(report: Report, *, everything: bool = False) -> Group:
     """Long lists are cut to their costliest rows, unless `everything` is asked for."""
     limit = None if everything else _ROWS
-    parts: list[RenderableType] = [summary(report)]
+    parts: list[RenderableType] = [summary(report, limit)]
     serious = [finding for finding in report.findings if finding.severity != "note"]
     notes = report.findings[len(serious) :]
     shown = report.findings if everything else [*serious[:_ROWS], *notes[:_NOTES]]
@@ -33,7 +34,7 @@ def view(report: Report, *, everything: bool = False) -> Group:
     return Group(*parts)
 
 
-def summary(report: Report) -> Group:
+def summary(report: Report, limit: int | None = _ROWS) -> Group:
     mesh = format_mesh(report.mesh)
     title = Text.assemble(
         (f"{report.function} on {report.target}", "bold"),
@@ -51,15 +52,31 @@ def summary(report: Report) -> Group:
     for finding in [f for f in report.findings if f.severity != "note"][:_HEADLINES]:
         label = Text(f"  {finding.severity}[{finding.code}] ", SEVERITY_STYLES[finding.severity])
         parts.append(hanging(label, f"{where(finding.source)}: {finding.message}"))
+    if report.dump:
+        parts += ["", *_dump_rows(report.dump, limit)]
     return Group(*parts)
+
+
+def _dump_rows(dump: DumpInfo, limit: int | None) -> list[RenderableType]:
+    rows = [("Dump", PurePath(dump.file).name)]
+    if others := dump.others[:limit]:
+        rest = f" and {len(dump.others) - len(others):,} more" if others != dump.others else ""
+        rows.append(("Others", f"{', '.join(others)}{rest} (choose with --fn)"))
+    rows += [("" if n else "Unknown", sentence) for n, sentence in enumerate(dump.unknown)]
+    return [hanging(Text(f"{label:<10}", "bold"), text) for label, text in rows]
 
 
 def _memory(report: Report) -> Text:
     memory = report.memory
+    if report.peak_bytes is None:
+        return Text("unknown")
     text = Text(f"{format_bytes(report.peak_bytes)} a device at the peak")
+    if memory is None:
+        verdict = {None: "", True: ": fits", False: ": does not fit"}[report.fits]
+        return text.append(verdict)
     if report.fits is not None and memory.capacity_bytes:
-        verdict = ("fits", "green") if report.fits else ("does not fit", "bold red")
-        text = Text.assemble(text, ": ", verdict, f" in {format_bytes(memory.capacity_bytes)}")
+        fits = ("fits", "green") if report.fits else ("does not fit", "bold red")
+        text = Text.assemble(text, ": ", fits, f" in {format_bytes(memory.capacity_bytes)}")
     pools = {
         "arguments": memory.argument_bytes,
         "new results": memory.output_bytes,
@@ -102,7 +119,7 @@ def _finding_total(report: Report) -> str:
 def _outputs(report: Report, limit: int | None) -> list[RenderableType]:
     def row(output: Output) -> list[str]:
         into = f"in donated {output.argument}" if output.argument else output.buffer
-        return [output.path, output.shape, format_bytes(output.bytes), into]
+        return [output.path, output.shape or "unknown", format_bytes(output.bytes), into]
 
     outputs = list(report.outputs)
     title = "Results"
@@ -132,7 +149,8 @@ def _collectives(report: Report, limit: int | None) -> list[RenderableType]:
         if not paths and c.shape.startswith("("):
             what = plural(c.shape.count("["), "array")
         sent, runs = format_bytes(c.wire_bytes), _runs(c.count, alike)
-        return [where(c.source), c.kind, ",".join(c.axes), sent, runs, c.phase or "", what]
+        axes = ",".join(c.axes) or f"{c.group_size} devices"
+        return [where(c.source), c.kind, axes, sent, runs, c.phase or "", what]
 
     entries = sorted(
         Counter(report.collectives).items(),
@@ -149,7 +167,8 @@ def _buffers(report: Report, limit: int | None) -> list[RenderableType]:
         return [format_bytes(buffer.bytes), padding, buffer.kind, buffer.shape, what]
 
     columns = [">size", ">padding", "kind", "on a device", "~from"]
-    return table("Alive at the peak", columns, report.memory.buffers, row, limit)
+    buffers = report.memory.buffers if report.memory else ()
+    return table("Alive at the peak", columns, buffers, row, limit)
 
 
 def _lines(report: Report, limit: int | None) -> list[RenderableType]:
