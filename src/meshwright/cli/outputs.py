@@ -1,20 +1,47 @@
 """The files that a command saves its result to."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from meshwright.model.files import require_writable
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.files import require_writable, write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", help="also save the result as JSON")
+    parser.add_argument("--html", metavar="FILE", help="also save it as a self-contained page")
 
 
 def check_paths(options: argparse.Namespace) -> None:
-    if options.json:
-        require_writable(options.json)
+    """Refuse hopeless files at once. The rest stay put if the script changes its folder."""
+    program = options.program
+    taken = {
+        Path(name).resolve(): "the program"
+        for name in (program, program.rpartition(":")[0])
+        if name
+    }
+    for flag in ("json", "html"):
+        if (name := getattr(options, flag)) is None:
+            continue
+        require_writable(name)
+        if (file := Path(name).resolve()) in taken:
+            raise MeshwrightError(
+                f"--{flag} {name} would overwrite {taken[file]}", f"give --{flag} a file of its own"
+            )
+        taken[file] = f"the file for --{flag}"
+        setattr(options, flag, Path(name).absolute())
 
 
-def save(options: argparse.Namespace, result: Any) -> None:
-    if options.json:
-        result.save(options.json)
+def save(options: argparse.Namespace, result: Any, cost: Any = None) -> None:
+    """`cost` is the estimate that goes with a check, which its page shows too."""
+    try:
+        if options.json:
+            result.save(options.json)
+    finally:
+        if options.html and cost is None:
+            result.save_html(options.html)
+        elif options.html:
+            from meshwright.render.html import check, document
+
+            write_atomically(options.html, document.document(check.page(result, cost)))

@@ -1,0 +1,55 @@
+"""The page for `check`, with the layout's price where there is one."""
+
+import dataclasses
+
+from meshwright.checker.results import CheckResult, Estimate
+from meshwright.model.units import plural
+from meshwright.render.html import estimate
+from meshwright.render.html.content import Page, Tile, findings_tile
+from meshwright.render.html.listing import listing
+from meshwright.render.html.mesh import mesh_panel
+
+
+def page(result: CheckResult, cost: Estimate | None = None) -> Page:
+    types = {line.source: line.types for line in result.lines}
+    remarks = {
+        error.source: "once fixed"
+        for error in result.errors
+        if error.source in types and error.source
+    }
+    if cost is None:
+        about = "The type of what each line makes, with every fix applied."
+        if not result.complete:
+            about = "Types are known only for a program that can be traced to its end."
+        return Page(
+            kind="check",
+            function=result.function,
+            facts=["traced, not compiled"],
+            lead=_verdict(result),
+            tiles=[findings_tile(result.findings), *_counts(result)],
+            findings=result.findings,
+            listing=listing(about, result.findings, types, remarks, {}),
+        )
+    findings = tuple(dict.fromkeys((*result.findings, *cost.findings)))
+    priced = estimate.page(dataclasses.replace(cost, findings=findings))
+    return dataclasses.replace(
+        priced,
+        kind="check",
+        lead=f"{_verdict(result)} {priced.lead}",
+        listing=estimate.priced_listing(cost, findings, types, remarks),
+        mesh=mesh_panel(cost.mesh, (), types),
+    )
+
+
+def _verdict(result: CheckResult) -> str:
+    errors = plural(len(result.errors), "sharding error")
+    if not result.complete:
+        return f"`{result.function}` has at least {errors}: the check could not reach its end."
+    return f"`{result.function}` has {errors if result.errors else 'no sharding errors'}."
+
+
+def _counts(result: CheckResult) -> list[Tile]:
+    if not result.complete:
+        return []
+    split = sum(any("@" in text for text in line.types) for line in result.lines)
+    return [Tile("Typed", plural(len(result.lines), "line"), f"{split:,} with a split array")]

@@ -1,0 +1,90 @@
+"""The page for an estimate, whose panels the pages for a check and a plan also use."""
+
+from collections.abc import Mapping, Sequence
+
+from meshwright.checker.results import Estimate, LineCost
+from meshwright.model.finding import Finding
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes
+from meshwright.render.html.content import Page, Tile, findings_tile, memory_tile
+from meshwright.render.html.figures import Figure, per_call, size
+from meshwright.render.html.listing import Listing, by_line, listing
+from meshwright.render.html.memory import MemoryChart, memory_chart
+from meshwright.render.html.mesh import mesh_panel
+from meshwright.render.html.tables import Cell, Code, collectives_table, kinds_of, table
+from meshwright.render.words import format_flops, format_mesh, format_seconds
+
+_WIDEST_CODE = 120
+
+
+def page(cost: Estimate) -> Page:
+    return Page(
+        kind="estimate",
+        function=cost.function,
+        facts=[cost.target, format_mesh(cost.mesh), "estimated, not compiled"],
+        lead=time_in_words(cost),
+        tiles=[findings_tile(cost.findings), *_tiles(cost)],
+        findings=cost.findings,
+        listing=priced_listing(cost, cost.findings, {}, {}),
+        memory=_memory(cost),
+        mesh=mesh_panel(cost.mesh, (), {}),
+        tables=[collectives_table(cost.collectives)],
+    )
+
+
+def time_in_words(cost: Estimate) -> str:
+    hidden = f" Another {format_seconds(cost.hidden_seconds)} of communication overlaps with them."
+    return (
+        f"A call takes an estimated {format_seconds(cost.seconds)}: "
+        f"{format_seconds(cost.arithmetic_seconds)} of arithmetic, "
+        f"{format_seconds(cost.memory_seconds)} of memory traffic and "
+        f"{format_seconds(cost.exposed_seconds)} of communication."
+        f"{hidden if cost.hidden_seconds else ''}"
+    )
+
+
+def priced_listing(
+    cost: Estimate,
+    findings: Sequence[Finding],
+    types: Mapping[Source, Sequence[str]],
+    remarks: Mapping[Source, str],
+) -> Listing:
+    about = (
+        "Each line's estimated time, the bytes that it sends in a call, and the temporaries that "
+        "it holds at the peak. Copies are the compiler's choice: `explain` finds those."
+    )
+    columns = {
+        "Time": {
+            line.source: Figure(format_seconds(line.seconds), line.seconds)
+            for line in cost.lines
+            if line.seconds
+        },
+        "Sent": by_line((c.source, c.wire_bytes, c.count) for c in cost.collectives),
+        "Held": by_line((line.source, line.peak_bytes, 1) for line in cost.lines),
+    }
+    return listing(about, findings, types, remarks, columns)
+
+
+def _tiles(cost: Estimate) -> list[Tile]:
+    sent = per_call((each.wire_bytes, each.count) for each in cost.collectives)
+    return [
+        Tile("Estimated time", format_seconds(cost.seconds), f"bound by {cost.bound}"),
+        memory_tile("Estimated peak", cost.peak_bytes, cost.fits, cost.capacity_bytes),
+        Tile("Sent", sent.text, sent.note or kinds_of(cost.collectives)),
+        Tile("Work", format_flops(cost.flops), "in matrix products"),
+    ]
+
+
+def _memory(cost: Estimate) -> MemoryChart:
+    def row(line: LineCost) -> list[Cell]:
+        code = line.source and line.source.text
+        return [line.source, Code((code or "").strip()[:_WIDEST_CODE]), size(line.peak_bytes)]
+
+    holders = [line for line in cost.lines if line.peak_bytes]
+    held = table("Temporaries at the peak", ["Line", "Code", ">Size"], holders, row, ">Size")
+    about = (
+        f"An estimated {format_bytes(cost.peak_bytes)} on each device, if operations run in the "
+        "order that they are written. `explain` gives the compiler's own schedule."
+    )
+    fixed = {"arguments": cost.argument_bytes, "results": cost.output_bytes}
+    return memory_chart(about, fixed, cost.temporary_bytes, cost.capacity_bytes, (), held)

@@ -1,0 +1,124 @@
+"""The user's source, with what each line makes and costs beside it."""
+
+import itertools
+import linecache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshwright.model.finding import Finding
+from meshwright.model.source import Source
+from meshwright.render.html.figures import Figure, per_call
+from meshwright.render.html.syntax import Token, highlighted
+
+_MOST_LINES = 2000
+#: Lines with nothing to report are shown in gaps up to this wide, and back to a `def` this far.
+_WIDEST_GAP = 8
+
+#: One figure for each line that has one. The key None gathers what has no known line.
+Column = Mapping[Source | None, Figure]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`code` is None where the file cannot be read. `findings` are places in the page's list."""
+
+    source: Source
+    code: Sequence[Token] | None
+    after_gap: bool
+    findings: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    name: str
+    readable: bool
+    rows: Sequence[Row]
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """`rows` has the number by which the page links to each line that it shows."""
+
+    about: str
+    files: Sequence[File]
+    rows: Mapping[Source, tuple[int, Row]]
+    types: Mapping[Source, Sequence[str]]
+    remarks: Mapping[Source, str]
+    columns: Mapping[str, Column]
+    left_out: int
+    largest: Mapping[str, float]
+
+    @property
+    def has_unplaced(self) -> bool:
+        return any(None in column for column in self.columns.values())
+
+
+def by_line(events: Iterable[tuple[Source | None, int, int | None]]) -> Column:
+    """Bytes a call for each line, from (line, bytes, runs)."""
+    grouped: dict[Source | None, list[tuple[int, int | None]]] = {}
+    for source, each, runs in events:
+        if each:
+            grouped.setdefault(source, []).append((each, runs))
+    return {source: per_call(pairs) for source, pairs in grouped.items()}
+
+
+def listing(
+    about: str,
+    findings: Sequence[Finding],
+    types: Mapping[Source, Sequence[str]],
+    remarks: Mapping[Source, str],
+    columns: Mapping[str, Column],
+) -> Listing:
+    flagged: dict[Source | None, list[int]] = {}
+    for place, finding in enumerate(findings):
+        flagged.setdefault(finding.source, []).append(place)
+    by_interest = itertools.chain(flagged, *columns.values(), types)
+    wanted = [source for source in dict.fromkeys(by_interest) if source]
+    lines: dict[str, list[int]] = {}
+    for source in wanted[:_MOST_LINES]:
+        lines.setdefault(source.file, []).append(source.line)
+    files = [_file(file, sorted(numbers), flagged) for file, numbers in lines.items()]
+    rows = {row.source: (n, row) for n, row in enumerate(r for file in files for r in file.rows)}
+    largest = {
+        name: max((figure.value or 0 for line, figure in column.items() if line), default=0)
+        for name, column in columns.items()
+    }
+    left_out = sum(source not in rows for source in wanted)
+    return Listing(about, files, rows, types, remarks, columns, left_out, largest)
+
+
+def _file(file: str, wanted: list[int], flagged: Mapping[Source | None, list[int]]) -> File:
+    text = linecache.getlines(file)
+    if not 0 < wanted[0] <= wanted[-1] <= len(text):  # then it is not the file that was traced
+        text = []
+    shown = _with_context(wanted, text) if text else wanted
+    code = highlighted(text[: shown[-1]])
+    rows = [
+        Row(
+            Source(file, line),
+            code[line - 1] if text else None,
+            bool(text) and line > before + 1,
+            flagged.get(Source(file, line), ()),
+        )
+        for before, line in itertools.pairwise([shown[0], *shown])
+    ]
+    return File(str(Source(file, 0)).removesuffix(":0"), bool(text), rows)
+
+
+def _with_context(wanted: list[int], text: list[str]) -> list[int]:
+    shown = set(wanted)
+    for before, line in itertools.pairwise([0, *wanted]):
+        near = range(max(before + 1, line - _WIDEST_GAP), line)
+        opening = [n for n in near if text[n - 1].lstrip().startswith("def ")]
+        if before and line - before <= _WIDEST_GAP:
+            shown.update(near)
+        elif opening:
+            shown.update(range(opening[-1], line))
+    for line in wanted:
+        # A statement that goes on, or that the next line returns, reads badly without that line.
+        for after in range(line + 1, min(len(text), line + _WIDEST_GAP) + 1):
+            goes_on = text[after - 2].rstrip().endswith((",", "(", "[", "{"))
+            if not (goes_on or text[after - 1].lstrip().startswith(("return ", ")", "]", "}"))):
+                break
+            shown.add(after)
+    return sorted(shown)

@@ -1,0 +1,94 @@
+"""One device's memory: what it is reserved for, and how it fills over the schedule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from meshwright.model.source import Source
+from meshwright.model.timeline import Moment
+from meshwright.model.units import format_bytes
+from meshwright.render.html.figures import share
+from meshwright.render.html.tables import Table
+
+_HEADROOM = 1.12
+#: A chip's capacity is drawn only where the curve would still fill this much of the chart.
+_LEAST_FILL = 0.4
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """A band of the chart, in percent of its height, and of the bar, in percent of its width."""
+
+    name: str
+    bytes: int
+    bottom: float
+    height: float
+    width: float
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    total: str
+    temporaries: str
+    height: float
+    source: Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryChart:
+    """Places are in percent from the bottom. `steps` is empty where the schedule is not known."""
+
+    about: str
+    pools: Sequence[Pool]
+    capacity: int | None
+    capacity_width: float
+    capacity_height: float | None
+    ticks: Sequence[tuple[float, str]]
+    steps: Sequence[Step]
+    peak: int
+    held: Table
+
+
+def memory_chart(
+    about: str,
+    fixed: Mapping[str, int],
+    temporaries: int,
+    capacity: int | None,
+    timeline: Sequence[Moment],
+    held: Table,
+) -> MemoryChart:
+    """`fixed` has the pools that keep their size for the whole call."""
+    base = sum(fixed.values())
+    levels = [moment.temporary_bytes for moment in timeline]
+    highest = base + max(levels, default=0)
+    limit = capacity if capacity and highest >= _LEAST_FILL * capacity else None
+    top, span = _HEADROOM * max(highest, limit or 1), max(base + temporaries, capacity or 0)
+    pools, below = [], 0
+    for name, count in {**fixed, "temporaries": temporaries}.items():
+        if count:
+            pools.append(
+                Pool(name, count, share(below, top), share(count, top), share(count, span))
+            )
+        below += count
+    steps = [
+        Step(
+            format_bytes(base + level), format_bytes(level), share(base + level, top), moment.source
+        )
+        for level, moment in zip(levels, timeline, strict=True)
+    ]
+    return MemoryChart(
+        about=about,
+        pools=pools,
+        capacity=capacity,
+        capacity_width=share(capacity, span),
+        capacity_height=share(limit, top) if limit else None,
+        ticks=_ticks(int(top)),
+        steps=steps,
+        peak=levels.index(max(levels)) if levels else 0,
+        held=held,
+    )
+
+
+def _ticks(top: int) -> list[tuple[float, str]]:
+    """Three to five multiples of a power of two."""
+    stride = 1 << (top // 5).bit_length()
+    return [(share(at, top), format_bytes(at).replace(".0 ", " ")) for at in range(0, top, stride)]

@@ -1,0 +1,92 @@
+"""The mesh and the arrays that can be shown on it. The page's script does the drawing."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.model.layout import Layout, axes_in, format_type, whole
+from meshwright.model.placed import Placed
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes
+from meshwright.render.words import visible, where
+
+_TYPE = re.compile(r"[\w<>]+\[(.*)\]")
+_DIMENSION = re.compile(r"(\d+)(?:@(?:\(([^)]*)\)|([^,]+)))?(?:,|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class MeshPanel:
+    """`data` is for the script. `typed` has the place in it of each type in the source listing."""
+
+    sizes: Mapping[str, int]
+    devices: int
+    data: dict[str, Any]
+    typed: Mapping[tuple[Source, str], int]
+
+
+def mesh_panel(
+    sizes: Mapping[str, int], placed: Sequence[Placed], types: Mapping[Source, Iterable[str]]
+) -> MeshPanel | None:
+    """Offers the arguments and results, and each line's values that Explicit axes split."""
+    if not sizes or min(sizes.values()) < 1:
+        return None
+    arrays = []
+    for one in placed:
+        known = _is_on(sizes, one.layout, one.shape)
+        layout = one.layout if known else None
+        text = format_type(one.dtype, one.shape, layout or whole(len(one.shape)))
+        note = f"{format_bytes(one.bytes)} on each device"
+        arrays.append(_array(one.path, text, one.shape, layout, note, sizes))
+    typed = {}
+    for source, text in ((source, text) for source, texts in types.items() for text in texts):
+        shape, layout = _parsed(text)
+        if any(layout) and _is_on(sizes, layout, shape):
+            typed[source, text] = len(arrays)
+            note = "as typed: Auto axes, if any, may split it further"
+            arrays.append(_array(where(source), text, shape, layout, note, sizes))
+
+    def interest(at: int) -> tuple[int, int]:
+        return sum(map(bool, arrays[at]["layout"] or ())), math.prod(arrays[at]["shape"])
+
+    data = {
+        "axes": [{"name": visible(axis), "size": size} for axis, size in sizes.items()],
+        "arrays": arrays,
+        "first": max(range(len(arrays)), key=interest, default=None),
+    }
+    return MeshPanel(sizes, math.prod(sizes.values()), data, typed)
+
+
+def _is_on(sizes: Mapping[str, int], layout: Layout | None, shape: Sequence[int]) -> bool:
+    if layout is None or len(layout) != len(shape):
+        return False
+    used = axes_in(layout)
+    return len(sizes.keys() & set(used)) == len(used)
+
+
+def _array(
+    path: str,
+    text: str,
+    shape: Sequence[int],
+    layout: Layout | None,
+    note: str,
+    sizes: Mapping[str, int],
+) -> dict[str, Any]:
+    order = list(sizes)
+    numbered = None if layout is None else [list(map(order.index, axes)) for axes in layout]
+    return {
+        "path": visible(path),
+        "type": visible(text),
+        "shape": shape,
+        "layout": numbered,
+        "note": note,
+    }
+
+
+def _parsed(text: str) -> tuple[tuple[int, ...], Layout]:
+    """Reads "f32[8@x,4]". A partial sum or a local block ends in braces, and is skipped."""
+    found = _TYPE.fullmatch(text)
+    dims = _DIMENSION.findall(found[1]) if found else []
+    layout = tuple(tuple(filter(None, (many or one).split(","))) for _, many, one in dims)
+    return tuple(int(size) for size, _, _ in dims), layout

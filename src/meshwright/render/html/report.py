@@ -1,0 +1,121 @@
+"""The page for `explain`."""
+
+from collections import Counter
+
+from meshwright.explainer.report import Buffer, Copy, Memory, Output, Report
+from meshwright.model.units import format_bytes, plural
+from meshwright.render.html.content import Page, Tile, findings_tile, memory_tile
+from meshwright.render.html.figures import UNKNOWN, number, per_call, size
+from meshwright.render.html.listing import Listing, by_line, listing
+from meshwright.render.html.memory import MemoryChart, memory_chart
+from meshwright.render.html.mesh import mesh_panel
+from meshwright.render.html.tables import Cell, Code, Table, collectives_table, kinds_of, table
+from meshwright.render.words import format_flops, format_mesh
+
+
+def page(report: Report) -> Page:
+    source = _listing(report)
+    return Page(
+        kind="explain",
+        function=report.function,
+        facts=[report.target, format_mesh(report.mesh), report.compiler],
+        lead=report.answer,
+        tiles=_tiles(report),
+        findings=report.findings,
+        listing=source,
+        memory=_memory(report.memory) if report.memory else None,
+        mesh=mesh_panel(report.mesh, report.arrays, source.types),
+        tables=[collectives_table(report.collectives), _copies(report), _outputs(report)],
+        caveats=report.dump.unknown if report.dump else (),
+    )
+
+
+def _tiles(report: Report) -> list[Tile]:
+    sent = per_call((each.wire_bytes, each.count) for each in report.collectives)
+    copied = per_call((each.bytes, each.count) for each in report.copies)
+    copies = plural(len(report.copies), "large copy", "large copies")
+    work = UNKNOWN if report.flops is None else format_flops(report.flops)
+    capacity = report.memory.capacity_bytes if report.memory else None
+    return [
+        findings_tile(report.findings),
+        memory_tile("Peak memory", report.peak_bytes, report.fits, capacity),
+        Tile("Sent", sent.text, sent.note or kinds_of(report.collectives)),
+        Tile("Copied", copied.text, copied.note or copies),
+        Tile("Work", work, "in matrix products"),
+    ]
+
+
+def _listing(report: Report) -> Listing:
+    columns = {
+        "Sent": by_line((c.source, c.wire_bytes, c.count) for c in report.collectives),
+        "Copied": by_line((c.source, c.bytes, c.count) for c in report.copies),
+    }
+    about = "What each line makes, and the bytes that it sends and copies in a call"
+    if report.memory:
+        held = (buffer for buffer in report.memory.buffers if buffer.kind != "argument")
+        columns["Held"] = by_line((buffer.source, buffer.bytes, 1) for buffer in held)
+        about += " and holds at the peak."
+    else:
+        about += ". What it holds is unknown."
+    if any(line.status == "fused" for line in report.lines):
+        about += " A fused result is never written to memory."
+    types = {line.source: line.types for line in report.lines}
+    remarks = {line.source: str(line.status) for line in report.lines if line.status != "stored"}
+    return listing(about, report.findings, types, remarks, columns)
+
+
+def _memory(memory: Memory) -> MemoryChart:
+    def row(entry: tuple[Buffer, int]) -> list[Cell]:
+        buffer, alike = entry
+        return [
+            Code(buffer.path or ""),
+            buffer.source if buffer.source or not buffer.path else "",
+            buffer.kind,
+            Code(buffer.shape),
+            number(alike),
+            *([size(buffer.padding_bytes * alike)] if padded else []),
+            size(buffer.bytes * alike),
+        ]
+
+    padded = any(buffer.padding_bytes for buffer in memory.buffers)
+    columns = ["Array", "Line", "Kind", "On a device", ">Count", *[">Padding"] * padded, ">Size"]
+    held = table("Alive at the peak", columns, list(Counter(memory.buffers).items()), row, ">Size")
+    about = (
+        f"The compiler reserves {format_bytes(memory.reserved_bytes)} on each device. Temporaries "
+        "take turns in their part of it, and leave gaps, so the curve can stay below that."
+    )
+    fixed = {
+        "arguments": memory.argument_bytes,
+        "constants": memory.constant_bytes,
+        "results": memory.output_bytes,
+    }
+    temporaries, capacity = memory.temporary_bytes, memory.capacity_bytes
+    return memory_chart(about, fixed, temporaries, capacity, memory.timeline, held)
+
+
+def _copies(report: Report) -> Table:
+    def row(entry: tuple[Copy, int]) -> list[Cell]:
+        copy, alike = entry
+        runs = None if copy.count is None else copy.count * alike
+        return [
+            copy.source,
+            Code(copy.argument or copy.shape),
+            copy.reason,
+            size(copy.bytes),
+            number(runs),
+            per_call([(copy.bytes, runs)]),
+        ]
+
+    columns = ["Line", "Array", "Reason", ">Size", ">Runs", ">Copied a call"]
+    entries = list(Counter(report.copies).items())
+    return table("Copies", columns, entries, row, columns[-1], "No large array is copied.")
+
+
+def _outputs(report: Report) -> Table:
+    def row(output: Output) -> list[Cell]:
+        donor = Code(output.argument or "")
+        whole = UNKNOWN if output.shape is None else Code(output.shape)
+        return [Code(output.path), whole, output.buffer, donor, size(output.bytes)]
+
+    columns = ["Result", "Type", "Buffer", "Written into", ">On a device"]
+    return table("Results", columns, report.outputs, row, columns[-1], "Nothing is returned.")

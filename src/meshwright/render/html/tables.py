@@ -1,0 +1,113 @@
+"""Sortable tables, and the table of collectives that every priced page has."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from meshwright.model.collective import Collective
+from meshwright.model.source import Source
+from meshwright.model.units import plural
+from meshwright.render.html.figures import UNKNOWN, Figure, number, per_call, size
+
+T = TypeVar("T")
+_MOST_ROWS = 1000
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """A path or a type, in the user's notation."""
+
+    text: str
+
+
+#: None stands for a line that is not known.
+Cell = str | Code | Figure | Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """A column named ">size" holds figures. The rows come largest first by the column `ranked`.
+
+    `left_out` counts the smallest rows, for which there is no room. `empty` is said in place of a
+    table with no rows.
+    """
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    ranked: str
+    largest: float
+    left_out: int
+    empty: str
+
+
+def table(
+    title: str,
+    columns: Sequence[str],
+    items: Sequence[T],
+    row: Callable[[T], Sequence[Cell]],
+    ranked: str,
+    empty: str = "",
+) -> Table:
+    """Rows whose rank is unknown come first, since they could be the largest."""
+    at = columns.index(ranked)
+
+    def rank(cells: Sequence[Cell]) -> float | None:
+        return cell.value if isinstance(cell := cells[at], Figure) else None
+
+    rows = sorted(map(row, items), key=lambda cells: (rank(cells) is not None, -(rank(cells) or 0)))
+    largest = max((rank(cells) or 0 for cells in rows), default=0)
+    return Table(title, columns, rows[:_MOST_ROWS], ranked, largest, len(rows[_MOST_ROWS:]), empty)
+
+
+def collectives_table(collectives: Sequence[Collective]) -> Table:
+    """Collectives that differ only in the arguments that they move share a row."""
+    alike: dict[Collective, list[Collective]] = {}
+    for each in collectives:
+        alike.setdefault(dataclasses.replace(each, parameters=()), []).append(each)
+
+    def row(group: list[Collective]) -> list[Cell]:
+        first = group[0]
+        runs = None if first.count is None else first.count * len(group)
+        paths = list(dict.fromkeys(path for each in group for path in each.parameters))
+        unnamed = first.group_size != 1 and not first.axes
+        return [
+            first.source,
+            first.kind,
+            UNKNOWN if unnamed else ", ".join(first.axes),
+            number(first.group_size),
+            size(first.wire_bytes),
+            number(runs),
+            per_call([(first.wire_bytes, runs)]),
+            first.phase or "",
+            _moved(paths, first.shape),
+        ]
+
+    columns = [
+        "Line",
+        "Kind",
+        "Axes",
+        ">Group",
+        ">Sent a run",
+        ">Runs",
+        ">Sent a call",
+        "Pass",
+        "Array",
+    ]
+    empty = "The devices exchange nothing."
+    return table("Collectives", columns, list(alike.values()), row, ">Sent a call", empty)
+
+
+def kinds_of(collectives: Sequence[Collective]) -> str:
+    kinds = Counter(collective.kind for collective in collectives)
+    return ", ".join(f"{n:,} {kind}" for kind, n in kinds.most_common()) or "no collective"
+
+
+def _moved(paths: list[str], shape: str) -> Cell:
+    if paths:
+        more = f" and {len(paths) - _MOST_NAMES:,} more" if paths[_MOST_NAMES:] else ""
+        return Code(", ".join(paths[:_MOST_NAMES]) + more)
+    return plural(shape.count("["), "array") if shape.count("[") > _MOST_NAMES else Code(shape)

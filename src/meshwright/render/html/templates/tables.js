@@ -1,0 +1,23 @@
+// Sorts a table by the column whose heading is pressed. Unknown figures stay on top.
+for (const table of document.querySelectorAll(".sortable table")) {
+  const body = table.tBodies[0];
+  const headings = [...table.tHead.rows[0].cells];
+  const natural = new Intl.Collator("en", { numeric: true }).compare;
+  for (const heading of headings) {
+    heading.querySelector("button").addEventListener("click", () => {
+      const figures = heading.matches(".figure");
+      const before = heading.getAttribute("aria-sort");
+      const sign = (before ? before === "descending" : !figures) ? 1 : -1;
+      const compare = (a, b) => {
+        if (!figures) return sign * natural(a.textContent, b.textContent);
+        const [x, y] = [a.dataset.value, b.dataset.value];
+        return x && y ? sign * (x - y) : Boolean(x) - Boolean(y);
+      };
+      const cells = [...body.rows].map((row) => row.cells[heading.cellIndex]);
+      body.replaceChildren(...cells.sort(compare).map((cell) => cell.parentElement));
+      for (const other of headings) other.removeAttribute("aria-sort");
+      heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+    });
+  }
+  fold(table.parentElement, body, "row");
+}
