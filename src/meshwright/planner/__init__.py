@@ -1,0 +1,1 @@
+"""Search for the mesh and the shardings, and apply them."""

@@ -1,0 +1,208 @@
+"""What `plan` returns: a mesh, a layout for every array, and why."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from meshwright.checker.results import Estimate
+from meshwright.model import saved
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.files import write_atomically
+from meshwright.model.finding import Finding
+from meshwright.model.layout import Layout
+from meshwright.model.printable import Printable
+from meshwright.model.source import Source
+
+FORMAT = saved.Format("meshwright-plan", version=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """An argument or a result. `bytes` is one device's share. A result `updates` an argument."""
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: Layout
+    bytes: int
+    updates: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A mesh axis takes `size` chips, `stride` apart, along one `dimension` of the target."""
+
+    dimension: int
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A mesh that the search tried.
+
+    `seconds` is the search's own measure, which also charges for hidden communication. It is a
+    lower bound where the outcome is "bounded". Figures that were never worked out are None.
+    """
+
+    mesh: dict[str, int]
+    seconds: float | None
+    peak_bytes: int | None
+    outcome: Literal["chosen", "slower", "bounded", "too large", "not tried"]
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Confirmation:
+    """What the target's own compiler made of the plan, per device."""
+
+    compiler: str
+    fits: bool | None
+    peak_bytes: int
+    flops: int | None
+    wire_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """The layouts around some operations, which `at` numbers.
+
+    Each operand is taken through a list of layouts. A result's is None where it needs no saying.
+    """
+
+    at: tuple[int, ...]
+    primitive: str
+    source: Source | None
+    operands: tuple[tuple[Layout, ...], ...]
+    results: tuple[Layout | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """The program: its distinct operations, their `order`, and a digest of how they connect."""
+
+    operations: tuple[str, ...]
+    order: tuple[int, ...]
+    wiring: str
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Printable):
+    """A mesh and shardings for one function, on one target.
+
+        plan = mw.plan(step, target="v5e:8x8")(state, batch)
+        state, batch = jax.device_put((state, batch), plan.shardings())
+        state, loss = plan.jit(step)(state, batch)
+
+    `memory_bytes` is the limit that it was made under. No layout in the search is cheaper by more
+    than the fraction `gap`. `present` prices the layout that the program came with, if any.
+    """
+
+    _view = "plan"
+
+    function: str
+    target: str
+    mesh_shape: dict[str, int]
+    links: dict[str, tuple[Link, ...]]
+    memory_bytes: int | None
+    gap: float
+    arguments: tuple[Placed, ...]
+    results: tuple[Placed, ...]
+    candidates: tuple[Candidate, ...]
+    findings: tuple[Finding, ...]
+    estimate: Estimate
+    present: Estimate | None = None
+    compiled: Confirmation | None = None
+    constraints: tuple[Constraint, ...] = ()
+    program: Fingerprint = field(default=Fingerprint((), (), ""))
+    containers: str | None = None
+
+    @functools.cached_property
+    def _positions(self) -> Any:
+        """The positional arguments, with each array replaced by its index in `arguments`."""
+        from meshwright.planner.containers import decode
+
+        return decode(self.containers)
+
+    @property
+    def in_specs(self) -> tuple[Any, ...]:
+        """A `PartitionSpec` for each array among the positional arguments."""
+        import jax
+
+        from meshwright.planner.devices import spec_of
+
+        return jax.tree.map(lambda n: spec_of(self.arguments[n].layout), self._positions)
+
+    def mesh(self, devices: Sequence[Any] | None = None) -> Any:
+        """The `jax.sharding.Mesh` over `devices`, by default all of JAX's."""
+        from meshwright.planner.devices import mesh_on
+
+        return mesh_on(self, devices)
+
+    def shardings(
+        self, devices: Sequence[Any] | None = None, *, like: Sequence[Any] | None = None
+    ) -> tuple[Any, ...]:
+        """A `NamedSharding` for each array among the positional arguments.
+
+        Give them to `jax.device_put`, to an initialiser's `out_shardings`, or to a checkpoint
+        reader. A loaded plan needs the arguments, as `like`, if it cannot rebuild their containers.
+        """
+        import jax
+
+        from meshwright.planner.containers import positions_like
+        from meshwright.planner.devices import spec_of
+
+        mesh = self.mesh(devices)
+        positions = self._positions if like is None else positions_like(self.arguments, like)
+        return jax.tree.map(
+            lambda n: jax.NamedSharding(mesh, spec_of(self.arguments[n].layout)), positions
+        )
+
+    def jit(self, fn: Callable[..., Any], devices: Sequence[Any] | None = None) -> Any:
+        """`fn` under this plan, as a `jax.jit` function with `fn`'s donation and static arguments.
+
+        Calling it with another program or other shapes raises an error that says what changed.
+        """
+        from meshwright.planner.apply import planned
+
+        return planned(self, fn, self.mesh(devices))
+
+    def to_json(self) -> str:
+        return saved.to_json(self, FORMAT)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_json()` to a file, whole or not at all."""
+        write_atomically(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        plan = saved.load(cls, path, FORMAT)
+        if fault := _inconsistency(plan):
+            raise MeshwrightError(f"{path} is damaged: {fault}", "make the plan again")
+        return plan
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _inconsistency(plan: Plan) -> str | None:
+    if not plan.mesh_shape or min(plan.mesh_shape.values()) < 1:
+        return f"its mesh is {plan.mesh_shape}"
+    for array in plan.arguments + plan.results:
+        if len(array.layout) != len(array.shape):
+            return f"the layout of {array.path} does not have {len(array.shape)} dimensions"
+    layouts = [array.layout for array in plan.arguments + plan.results]
+    for each in plan.constraints:
+        layouts += [stop for route in each.operands for stop in route]
+        layouts += filter(None, each.results)
+        if not all(0 <= number < len(plan.program.order) for number in each.at):
+            return "a constraint is for an operation that the program does not have"
+    for layout in set(layouts):
+        axes = [axis for dim in layout for axis in dim]
+        if len(set(axes)) < len(axes) or not plan.mesh_shape.keys() >= set(axes):
+            return f"the layout {layout} does not fit its mesh {plan.mesh_shape}"
+    if not all(0 <= number < len(plan.program.operations) for number in plan.program.order):
+        return "its program lists an unknown operation"
+    return None
