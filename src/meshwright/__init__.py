@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from meshwright.checker.results import Estimate as Estimate
     from meshwright.explainer.aliasing import shares_buffer as shares_buffer
     from meshwright.explainer.api import explain as explain
+    from meshwright.explainer.dumps.api import explain_dump as explain_dump
     from meshwright.explainer.report import Copy as Copy
     from meshwright.explainer.report import Output as Output
     from meshwright.explainer.report import Report as Report
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "shares_buffer": "explainer.aliasing",
     "explain": "explainer.api",
+    "explain_dump": "explainer.dumps.api",
     "Copy": "explainer.report",
     "Output": "explainer.report",
     "Report": "explainer.report",

@@ -2,9 +2,7 @@
 
 import importlib.metadata
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from jax._src.lib import xla_client
 from meshwright._jax.lowering import Lowered
 from meshwright.hlo.schema import join_dump
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.scratch import scratch_folder
 
 _LINES_OF_COMPLAINT = 3
 
@@ -44,17 +43,18 @@ def compile_lowered(lowered: Lowered) -> Compiled:
         return Compiled(platform, name, join_dump(module, assignment))
     # An accelerator's executable has no buffer assignment, and a program that does not fit has no
     # executable. A dump has both.
-    with tempfile.TemporaryDirectory(prefix="meshwright-") as folder:
+    with scratch_folder() as folder:
         peak = complaint = None
         try:
-            executable = _compile(lowered, {"xla_dump_to": folder, "xla_dump_hlo_as_proto": True})
+            dumping = {"xla_dump_to": str(folder), "xla_dump_hlo_as_proto": True}
+            executable = _compile(lowered, dumping)
             peak = executable.get_compiled_memory_stats().peak_memory_in_bytes or None
         except MeshwrightError as error:
             if not re.search(r"RESOURCE_EXHAUSTED.*hbm", error.message, re.IGNORECASE):
                 raise
             complaint = error.message
         # A GPU's autotuner dumps small modules of its own, after the program has got its number.
-        dump = min(Path(folder).glob("*after_optimizations.hlo.pb"), default=None)
+        dump = min(folder.glob("*after_optimizations.hlo.pb"), default=None)
         if dump is None:
             raise MeshwrightError(
                 complaint or "the compiler wrote no dump of the program",

@@ -22,6 +22,7 @@ _CALLS = frozenset(
     | {"custom_jvp_call", "custom_vjp_call"}
 )
 _REGIONS = frozenset({"scan", "while", "cond", "shard_map"})
+WITH_BODY = _CALLS | _REGIONS
 _BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")
 CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
 REF_WRITES = frozenset({"swap", "addupdate"})
@@ -162,7 +163,7 @@ class _Tagger:
         self.ops.append(op)
         op.outputs = [_value(var.aval, op) for var in eqn.outvars]
         params = dict(eqn.params)
-        if name in _CALLS or name in _REGIONS:
+        if name in WITH_BODY:
             for key in filter(params.__contains__, _BODIES):
                 if isinstance(params[key], tuple):
                     params[key] = tuple(self.inner(op, key, body) for body in params[key])

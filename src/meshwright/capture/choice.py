@@ -1,6 +1,5 @@
 """Which of a script's jitted functions is the step."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +8,8 @@ from typing import Any, NoReturn
 from meshwright._jax.interception import mesh_restorer
 from meshwright._jax.stages import Program, function_name, trace
 from meshwright._jax.tagging import CONSTRAINTS, Flow, tag
+from meshwright.model.names import EVALUATION_WORDS, STEP_WORDS, words_of
 
-_STEP_WORDS = {"step", "train", "update"}
-_OTHER_WORDS = {"eval", "evaluate", "val", "valid", "validate", "validation", "test"}
 _ONLY_PLACING = CONSTRAINTS | {"convert_element_type", "copy", "jit"}
 _SCALARS = 16  # bytes: a key or a counter that goes round a loop is no state
 _MOST_CALLS = 200
@@ -76,15 +74,15 @@ class Chooser:
 def _judge(program: Program, fed_back: bool) -> _Candidate:
     traced = trace(program)
     _, flow = tag(traced.inner.jaxpr)
-    words = _words(program.name)
+    words = words_of(program.name)
     taken, made = (sum(value.bytes for value in vs) for vs in (flow.arguments, flow.results))
     initialises = "init" in words or (made > 16 * taken and taken < 1024)
     computes = any(op.primitive not in _ONLY_PLACING for op in flow.ops)
     differentiates = any(op.in_backward_pass for op in flow.ops)
     carried = _carried_bytes(flow)
-    named = bool(words & _STEP_WORDS)
+    named = bool(words & STEP_WORDS)
     advances = carried > _SCALARS and (fed_back or named or (any(traced.donated) and computes))
-    is_step = not initialises and (differentiates or (advances and not words & _OTHER_WORDS))
+    is_step = not initialises and (differentiates or (advances and not words & EVALUATION_WORDS))
     work = sum(value.bytes for op in flow.ops for value in op.outputs)
     return _Candidate(program, mesh_restorer(), is_step, initialises, work)
 
@@ -96,7 +94,3 @@ def _carried_bytes(flow: Flow) -> int:
         for values in (flow.arguments, flow.results)
     )
     return sum(size * count for (_, _, size), count in (before & after).items())
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))

@@ -8,22 +8,14 @@ from meshwright._jax.executable import Compiled, compile_lowered
 from meshwright._jax.extras import require_compiler
 from meshwright._jax.lowering import Lowered, lower
 from meshwright._jax.stages import Program, Traced, trace, with_program
-from meshwright.explainer import donation, lines, memory
-from meshwright.explainer.answer import plain_answer
-from meshwright.explainer.collectives import find_exchanges
+from meshwright.explainer.analysis import report_on
 from meshwright.explainer.context import Argument, Context, Result
-from meshwright.explainer.copies import find_copies
-from meshwright.explainer.findings import copying, crowding, donations
-from meshwright.explainer.findings.exchanges import exchange_findings
-from meshwright.explainer.origins import Origins
-from meshwright.explainer.placement import placed_arrays
+from meshwright.explainer.origins import TaggedOrigins
 from meshwright.explainer.report import Report
 from meshwright.hardware.target import Target, parse_target
 from meshwright.hlo.buffers import read_buffers
 from meshwright.hlo.flatten import flatten
-from meshwright.hlo.flops import matrix_flops
 from meshwright.hlo.schema import parse
-from meshwright.model.finding import ranked
 
 
 def explain(fn: Callable[..., Any], target: str | Target | None = None) -> Callable[..., Report]:
@@ -67,44 +59,13 @@ def analyse(traced: Traced, lowered: Lowered, compiled: Compiled, target: Target
     name = str(target or attached_target(lowered.devices))
     capacity = target.chip.memory_bytes if target else capacity_of(lowered.devices[0])
     cx = _context(traced, lowered, compiled, capacity)
-    fits = None if capacity is None else cx.reserved_bytes <= capacity
-    if compiled.out_of_memory:
-        fits = False
-    exchanges = find_exchanges(cx)
-    copied = find_copies(cx, exchanges)
-    copies = tuple(one.copy for one in copied)
-    outputs, lost = donation.outputs(cx), donation.unused_donations(cx)
-    fates, constants = lines.find_fates(cx), lines.find_constants(cx)
-    held = memory.held_at_peak(cx, exchanges)
-    findings = [
-        *([crowding.out_of_memory(cx, held, name)] if fits is False else []),
-        *copying.copy_findings(cx, copied),
-        *donations.lost_donations(lost),
-        *donations.inner_donations(cx),
-        *donations.missing_donations(cx, fits),
-        *donations.large_constants(constants),
-        *exchange_findings(cx, exchanges),
-        *crowding.replicated(cx, held),
-        *crowding.idle_devices(cx, name, target.size if target else cx.devices),
-    ]
-    return Report(
-        function=traced.name,
-        target=name,
-        compiler=compiled.compiler,
-        mesh=cx.meshes[0] if cx.meshes else {},
-        answer=plain_answer(cx, outputs, copies, fates),
-        outputs=outputs,
-        unused_donations=lost,
-        copies=copies,
-        constants=constants,
-        lines=lines.find_lines(cx, fates),
-        collectives=tuple(exchange.collective for exchange in exchanges),
-        flops=matrix_flops(cx.graph),
-        peak_bytes=compiled.peak_bytes or cx.reserved_bytes,
-        fits=fits,
-        memory=memory.summarise(cx, held),
-        findings=ranked(findings),
-        arrays=placed_arrays(cx),
+    return report_on(
+        cx,
+        name,
+        compiled.compiler,
+        target.size if target else cx.devices,
+        peak_bytes=compiled.peak_bytes,
+        out_of_memory=compiled.out_of_memory,
     )
 
 
@@ -125,15 +86,18 @@ def _context(traced: Traced, lowered: Lowered, compiled: Compiled, capacity: int
         for place, (path, value) in enumerate(returned, lowered.leading_results)
     ]
     return Context(
-        traced=traced,
+        name=traced.name,
         flow=flow,
         graph=graph,
         buffers=read_buffers(dump.assignment, compiled.platform),
-        origin=Origins(dump.module, flow),
+        origin=TaggedOrigins(dump.module, flow),
         arguments=arguments,
         results=results,
         meshes=lowered.meshes,
         devices=len(lowered.devices),
         platform=compiled.platform,
         capacity=capacity,
+        defined_at=traced.defined_at,
+        donation_disabled=traced.donation_disabled,
+        states_result_shardings=traced.states_result_shardings,
     )

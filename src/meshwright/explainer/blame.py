@@ -72,7 +72,7 @@ def cause_of(cx: Context, node: Node) -> Cause:
     result = _end_of_chain(result)
     # What XLA adds around a collective, to cut and join its pieces, carries the same label.
     found = readers(
-        cx, result, lambda n: n.opcode in COLLECTIVES or (moves(n) and cx.origin(n).op is own.op)
+        cx, result, lambda n: n.opcode in COLLECTIVES or (moves(n) and cx.origin(n) == own)
     )
     reader = min(found, key=lambda n: n.time, default=None)
     origin, requested = _needer(cx, node, own, result, found, reader)
@@ -98,8 +98,10 @@ def _needer(
     cx: Context, node: Node, own: Origin, result: Array, found: list[Node], reader: Node | None
 ) -> tuple[Origin, bool]:
     """What needs the exchanged data, and whether it asks for that layout in so many words."""
-    if _is_own_doing(node, own, [cx.origin(n).op for n in found]):
+    if _is_own_doing(node, own, [cx.origin(n) for n in found]):
         return own, False
+    if not cx.traced:
+        return _needer_by_label(cx, node, own, reader)
     first = cx.origin(reader).op if reader else None
     needer = _first_to_insist(first) if first else None
     if node.opcode == "all-gather" and (slicer := _made_uneven(cx, own, result, first)):
@@ -113,19 +115,29 @@ def _needer(
             return origin_of(region), True  # XLA adds nothing inside, so this is for `in_specs`
     if needer and needer.primitive in CONSTRAINTS:
         return origin_of(needer), True
-    if first is None and cx.traced.states_result_shardings:
+    if first is None and cx.states_result_shardings:
         return cx.returns, True
     if unlabelled := _rearranger_behind(first, own.op):
         return origin_of(unlabelled), False
     return (origin_of(needer), False) if needer else (cx.returns, True)
 
 
-def _is_own_doing(node: Node, own: Origin, reading: list[Op | None]) -> bool:
+def _needer_by_label(
+    cx: Context, node: Node, own: Origin, reader: Node | None
+) -> tuple[Origin, bool]:
+    """Constraints and the `return` leave no instruction in a dump, so a neighbour stands in."""
+    if own.primitive in CONSTRAINTS | {"shard_map"}:
+        return own, True
+    origins = (cx.origin(reader) if reader else own, own, maker(cx, node.inputs[0]))
+    return next((origin for origin in origins if origin.source), own), False
+
+
+def _is_own_doing(node: Node, own: Origin, reading: list[Origin]) -> bool:
     """Whether XLA's label is right: the operation that it names is under way, not finished."""
     return (
         (node.opcode == "collective-permute" and _shifts(own.primitive))
         or (node.opcode != "all-gather" and own.primitive in _REGROUPS)
-        or (own.op in reading and own.primitive not in ANY_LAYOUT | CONSTRAINTS)
+        or (own in reading and own.primitive not in ANY_LAYOUT | CONSTRAINTS)
     )
 
 

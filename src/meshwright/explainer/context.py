@@ -3,12 +3,12 @@
 import ast
 import linecache
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from meshwright._jax.stages import Traced
 from meshwright._jax.tagging import Flow, Value
-from meshwright.explainer.origins import Origin, Origins, at_line
+from meshwright.explainer.origins import Origin, at_line
 from meshwright.hlo.buffers import Buffers
 from meshwright.hlo.graph import CARRY, CONTEXT, EXIT, STORE, Array, Graph, Node
 from meshwright.model.source import Source, owner
@@ -42,17 +42,29 @@ class Result:
 
 @dataclass(frozen=True)
 class Context:
-    traced: Traced
+    """A dump is not `traced`: its flow is empty, and its origins have no operations.
+
+    Without `whole_shapes`, an argument's or result's value has the type of one device's part.
+    Where the buffers are unknown, `total_bytes` may still say how much they take.
+    """
+
+    name: str
     flow: Flow
     graph: Graph
     buffers: Buffers
-    origin: Origins
+    origin: Callable[[Node], Origin]
     arguments: list[Argument]
     results: list[Result]
     meshes: list[dict[str, int]]
     devices: int
     platform: str
     capacity: int | None
+    defined_at: Source | None = None
+    donation_disabled: bool = False
+    states_result_shardings: bool = False
+    traced: bool = True
+    whole_shapes: bool = True
+    total_bytes: int | None = None
 
     @cached_property
     def argument_of(self) -> dict[Array, Argument]:
@@ -63,8 +75,14 @@ class Context:
         return {result.array: result for result in self.results}
 
     @cached_property
-    def reserved_bytes(self) -> int:
-        return sum(self.buffers.pools.values())
+    def reserved_bytes(self) -> int | None:
+        return sum(self.buffers.pools.values()) if self.buffers.pools else self.total_bytes
+
+    @cached_property
+    def footprint(self) -> int:
+        """What a size is compared with: the memory reserved, or else the least that it can be."""
+        ends = (*self.graph.parameters, *self.graph.results)
+        return self.reserved_bytes or sum(array.shape.bytes for array in ends)
 
     @property
     def room(self) -> int:
@@ -73,6 +91,8 @@ class Context:
 
     @cached_property
     def trains(self) -> bool:
+        if not self.traced:
+            return any(self.origin(node).phase == "backward" for node in self.graph.nodes)
         return any(op.in_backward_pass for op in self.flow.ops)
 
     @cached_property
@@ -88,7 +108,7 @@ class Context:
     @cached_property
     def returns(self) -> Origin:
         """The function's `return`, which decides the order and layout of its results."""
-        return at_line(_return_line(self.traced.defined_at, self.flow))
+        return at_line(_return_line(self.defined_at, self.flow))
 
 
 def type_of(value: Value) -> str:

@@ -174,6 +174,8 @@ class _Judge:
         if result and result.written_into and (op := result.value.producer):
             stacked = op.primitive == CROSSING and _is_stacked(op)
             return Verdict("stacked" if stacked else "donated-in-use", origin_of(op))
+        if result and result.written_into and not cx.traced:
+            return None  # only the traced program tells the two reasons above apart
         return Verdict("returned", cx.returns) if result else None
 
     def of_loop(self, move: Move) -> Verdict | None:
@@ -187,10 +189,10 @@ class _Judge:
             return Verdict("batched-loop", loop)
         # Inside, the copy is for the operation that makes a new value instead of updating the old.
         writer = maker(self.cx, carried or move.before)
-        if not (writer.op and writer.exact):
+        if not writer.exact:
             return Verdict("loop-carry", loop)
-        op = _before_updates(writer.op)
-        return Verdict("shifted" if op.primitive in _SHIFTS else "loop-carry", origin_of(op))
+        writer = origin_of(_before_updates(writer.op)) if writer.op else writer
+        return Verdict("shifted" if writer.primitive in _SHIFTS else "loop-carry", writer)
 
     def loop_around(self, move: Move) -> Origin | None:
         scope = move.after.producer.scope.innermost_loop
@@ -229,7 +231,7 @@ class _Judge:
                     and (user.kernel or user) is not (write.kernel or write)
                 ):
                     origin = self.reader(user, own)
-                    if origin.exact and origin.op is not own.op:
+                    if origin.exact and origin != own:
                         found[origin.source] = origin
         return tuple(sorted(found.values(), key=lambda origin: origin is not cx.returns))
 

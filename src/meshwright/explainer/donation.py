@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from meshwright.explainer.context import Argument, Context, Result, ancestry, size_of, type_of
 from meshwright.explainer.report import DonationReason, Output, UnusedDonation
+from meshwright.explainer.walks import maker
 from meshwright.model.source import Source
 
 
@@ -13,7 +14,7 @@ def outputs(cx: Context) -> tuple[Output, ...]:
             path=result.path,
             buffer="donated" if result.written_into else "new",
             argument=result.written_into.path if result.written_into else None,
-            shape=type_of(result.value),
+            shape=type_of(result.value) if cx.whole_shapes else None,
             bytes=result.array.shape.bytes,
         )
         for result in cx.results
@@ -67,16 +68,20 @@ def local_bytes(argument: Argument, twin: Result | None) -> int:
 def _why_lost(
     cx: Context, argument: Argument, result: Result | None
 ) -> tuple[DonationReason, str, Source | None]:
-    defined = cx.traced.defined_at
-    if cx.traced.donation_disabled:
+    defined = cx.defined_at
+    if cx.donation_disabled:
         return "debug-nans", "jax_debug_nans turns all donation off", defined
     if argument.array is None:
         return "unread", "the function never reads it, so jit drops it", defined
+    if not cx.whole_shapes:
+        return "unknown", "the dump lacks the whole arrays' types, which would say why", None
     if result is None:
         why = f"no result that needs a buffer is shaped like it ({type_of(argument.value)})"
         return "no-match", why, cx.returns.source
     made = result.value.producer
-    source = made.source if made and made.source else cx.returns.source
+    source = (made and made.source) or cx.returns.source
+    if not cx.traced:
+        source = maker(cx, result.array).source
     if result.value.dtype != argument.value.dtype:
         why = f"it is {argument.value.dtype}, and `{result.path}` is {result.value.dtype}"
         return "dtype", why, _dtype_change(result, argument) or source

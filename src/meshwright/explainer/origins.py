@@ -1,42 +1,52 @@
 """From a compiled operation back to the line that it came from."""
 
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from meshwright._jax.tagging import Flow, Op
+from meshwright._jax.tagging import WITH_BODY, Flow, Op
 from meshwright.hlo.frames import call_stack
 from meshwright.hlo.graph import Node
 from meshwright.model.collective import Phase
 from meshwright.model.source import Source, user_frames
 
+# "jit(step)/transpose(jvp())/while/body/dot_general". XLA joins merged labels with ; or :.
+_LABEL = re.compile(r"(?:jit|pmap)\([^;:]*/\(?([^;:/]*)")
+_PRIMITIVE = re.compile(r"[a-z][a-z\d_-]*")
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """`op` is the traced operation, where it is known. `stack` lists the innermost line first."""
+    """`op` is the traced operation, where there is one. `stack` lists the innermost line first.
+
+    `exact` marks one operation of the user's, as opposed to the machinery of a loop or call.
+    `line_sizes` stands in for `op` in a dump: the sizes of the whole arrays on that line.
+    """
 
     stack: tuple[Source, ...]
     phase: Phase | None = None
+    primitive: str = ""
+    exact: bool = False
     op: Op | None = None
+    line_sizes: Collection[int] = field(default=(), compare=False)
 
     @property
     def source(self) -> Source | None:
         return self.stack[0] if self.stack else None
 
-    @property
-    def primitive(self) -> str:
-        return self.op.primitive if self.op else ""
-
-    @property
-    def exact(self) -> bool:
-        """Whether this is one operation of the user's, not the machinery of a loop or call."""
-        return self.op is not None and not self.op.has_body
+    def has_array_of(self, size: int) -> bool:
+        """Whether it reads or makes a whole array with that many elements."""
+        values = (*self.op.inputs, *self.op.outputs) if self.op else ()
+        return size in self.line_sizes or any(math.prod(v.shape) == size for v in values)
 
 
 UNKNOWN = Origin(())
 
 
 def origin_of(op: Op) -> Origin:
-    return Origin(op.stack, _phase(op), op)
+    return Origin(op.stack, _phase(op.scopes), op.primitive, not op.has_body, op)
 
 
 def at_line(source: Source | None) -> Origin:
@@ -46,21 +56,56 @@ def at_line(source: Source | None) -> Origin:
 class Origins:
     """Reads each instruction's own label. For an inserted copy or collective, it proves little."""
 
-    def __init__(self, module: Any, flow: Flow) -> None:
-        self._module, self._flow = module, flow
+    def __init__(self, module: Any) -> None:
+        self._module = module
         self._known: dict[tuple[str, int], Origin] = {}
 
     def __call__(self, node: Node) -> Origin:
-        key = name, frame = node.proto.metadata.op_name, node.proto.metadata.frame_id
+        key = node.proto.metadata.op_name, node.proto.metadata.frame_id
         if key not in self._known:
-            if op := self._flow.op_named(name):
-                self._known[key] = origin_of(op)
-            else:
-                self._known[key] = Origin(tuple(user_frames(call_stack(self._module, frame))))
+            self._known[key] = self.read(node)
         return self._known[key]
 
+    def read(self, node: Node) -> Origin:
+        return Origin(tuple(user_frames(call_stack(self._module, node.proto.metadata.frame_id))))
 
-def _phase(op: Op) -> Phase:
-    if "rematted_computation" in op.scopes:
+
+class TaggedOrigins(Origins):
+    """For a program that we traced, whose labels carry the numbers of its operations."""
+
+    def __init__(self, module: Any, flow: Flow) -> None:
+        super().__init__(module)
+        self._flow = flow
+
+    def read(self, node: Node) -> Origin:
+        op = self._flow.op_named(node.proto.metadata.op_name)
+        return origin_of(op) if op else super().read(node)
+
+
+class LabelledOrigins(Origins):
+    """For a dump, whose labels are JAX's name scopes followed by the primitive."""
+
+    def __init__(self, module: Any, sizes: Mapping[Source, Collection[int]]) -> None:
+        super().__init__(module)
+        self._sizes = sizes
+
+    def read(self, node: Node) -> Origin:
+        bare = super().read(node)
+        if not (label := _LABEL.match(node.proto.metadata.op_name)):
+            return bare
+        primitive = label[1] if _PRIMITIVE.fullmatch(label[1]) else ""
+        # A scan slices its inputs, stacks its results and counts, all with the loop's own frames.
+        scope = node.scope.innermost_loop
+        if scope and scope.loop and scope.loop.proto.id != node.proto.id:
+            loop = self(scope.loop)
+            if not loop.exact and loop.stack and loop.stack == bare.stack:
+                primitive = "scan"
+        exact = bool(primitive) and primitive not in WITH_BODY
+        sizes = self._sizes.get(bare.source, ()) if bare.source else ()
+        return Origin(bare.stack, _phase(label[0]), primitive, exact, line_sizes=sizes)
+
+
+def _phase(scopes: str) -> Phase:
+    if "rematted_computation" in scopes:
         return "recompute"
-    return "backward" if op.in_backward_pass else "forward"
+    return "backward" if "transpose(" in scopes else "forward"

@@ -19,7 +19,9 @@ CopyReason = Literal[
     "not-donated", "old-value-needed", "crossed", "returned", "rewrite", "branch", "layout",
     "shifted", "batched-loop", "stacked", "donated-in-use", "loop-carry", "internal", "unknown",
 ]  # fmt: skip
-DonationReason = Literal["unread", "dtype", "resharded", "no-match", "debug-nans", "declined"]
+DonationReason = Literal[
+    "unread", "dtype", "resharded", "no-match", "debug-nans", "declined", "unknown",
+]  # fmt: skip
 BufferKind = Literal["argument", "output", "temporary", "constant"]
 LineStatus = Literal["stored", "fused", "view", "removed"]
 

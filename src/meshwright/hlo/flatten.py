@@ -3,20 +3,31 @@
 from collections.abc import Iterator
 from typing import Any
 
-from meshwright.hlo.graph import CARRY, COLLECTIVES, CONTEXT, EXIT, STORE, Array, Graph, Node, Scope
+from meshwright.hlo.graph import (
+    CARRY,
+    COLLECTIVES,
+    CONTEXT,
+    EXIT,
+    LOCAL_ID,
+    STORE,
+    Array,
+    Graph,
+    Node,
+    Scope,
+    entry_of,
+    parameters_of,
+)
 from meshwright.hlo.shape import read_shape
 from meshwright.hlo.trips import trip_count
 
 Tree = Any  # an Array or a Shape, or nested tuples of them
 _PASS_THROUGH = frozenset({"opt-barrier", "add-dependency", "domain"})
-_LOCAL_ID = 2**32 - 1  # operands are named by the low half of an instruction's id
 
 
 def flatten(module: Any) -> Graph:
     walker = _Walker(module)
-    entry, scope = walker.computations[module.entry_id], Scope()
-    declared = sorted(_parameters(entry), key=lambda proto: proto.parameter_number)
-    arguments = [walker.add("parameter", proto, [], scope, None) for proto in declared]
+    entry, scope = entry_of(module), Scope()
+    arguments = [walker.add("parameter", proto, [], scope, None) for proto in parameters_of(entry)]
     result = walker.run(entry.id, arguments, scope, None)
     walker.keep(_leaves(result))
     # An inner loop's bound may be carried by an outer one, so count once all are whole.
@@ -48,19 +59,19 @@ class _Walker:
         computation = self.computations[computation_id]
         instructions = computation.instructions
         if kernel is None and computation_id in self.schedules:
-            by_id = {proto.id & _LOCAL_ID: proto for proto in instructions}
-            instructions = [by_id[id & _LOCAL_ID] for id in self.schedules[computation_id]]
+            by_id = {proto.id & LOCAL_ID: proto for proto in instructions}
+            instructions = [by_id[id & LOCAL_ID] for id in self.schedules[computation_id]]
         values: dict[int, Tree] = {}
         for proto in instructions:
             opcode = proto.opcode
             if opcode == "parameter":
                 value = arguments[proto.parameter_number]
             else:
-                operands = [values[id & _LOCAL_ID] for id in proto.operand_ids]
+                operands = [values[id & LOCAL_ID] for id in proto.operand_ids]
                 self.time += kernel is None
                 value = self.step(opcode, proto, operands, scope, kernel)
-            values[proto.id & _LOCAL_ID] = value
-        return values[computation.root_id & _LOCAL_ID]
+            values[proto.id & LOCAL_ID] = value
+        return values[computation.root_id & LOCAL_ID]
 
     def step(self, opcode: str, proto: Any, operands: list, scope: Scope, kernel: Any) -> Tree:
         if opcode == "get-tuple-element":
@@ -202,10 +213,6 @@ def _part(tree: Tree, at: tuple[int, ...]) -> Tree:
     for step in at:
         tree = tree[step]
     return tree
-
-
-def _parameters(computation: Any) -> list[Any]:
-    return [proto for proto in computation.instructions if proto.opcode == "parameter"]
 
 
 def _indexed(tree: Tree, at: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

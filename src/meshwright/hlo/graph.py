@@ -5,6 +5,7 @@ They are unpacked here, once, so that an analysis only follows arrays from node 
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ STORE = "store"  # a fusion writes its input to memory
 CARRY = "carry"  # a loop variable: its inputs are the first value and the next one
 EXIT = "exit"  # a value leaves a loop or a branch
 CONTEXT = "context"  # the bookkeeping of an asynchronous operation
+
+LOCAL_ID = 2**32 - 1  # operands are named by the low half of an instruction's id
 
 Position = tuple[int, tuple[int, ...]]
 
@@ -86,6 +89,21 @@ class Graph:
     parameters: list[Array]
     results: list[Array]
     donations: dict[int, int]
+
+
+def entry_of(module: Any) -> Any:
+    return {computation.id: computation for computation in module.computations}[module.entry_id]
+
+
+def instructions_of(module: Any) -> Iterator[Any]:
+    for computation in module.computations:
+        yield from computation.instructions
+
+
+def parameters_of(computation: Any) -> list[Any]:
+    """In order of their numbers."""
+    declared = (proto for proto in computation.instructions if proto.opcode == "parameter")
+    return sorted(declared, key=lambda proto: proto.parameter_number)
 
 
 def backend_config(instruction: Any, module: Any) -> dict[str, Any]:

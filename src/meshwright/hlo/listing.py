@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from meshwright.hlo.buffers import in_main_memory
+from meshwright.hlo.graph import entry_of, instructions_of
 from meshwright.hlo.schema import new
 from meshwright.hlo.syntax import numbers
 
@@ -14,13 +15,17 @@ _VALUE = re.compile(
 _SPACE = re.compile(r"^Memory Space: .*\(color=(\d+)\)\nTotal bytes: (\d+) ", re.MULTILINE)
 
 
-def read_assignment(text: str, module: Any) -> Any:
-    """`*-buffer-assignment.txt` as an `Assignment`. Raises ValueError unless it is all there."""
+def read_assignment(text: str, module: Any, platform: str, total: int | None) -> Any:
+    """`*-buffer-assignment.txt` as an `Assignment`. Raises ValueError unless it is all there.
+
+    The file has no last line to show that it is whole, so it is held against the module, and
+    against the `total` of the memory report.
+    """
     if not text.startswith("BufferAssignment:\n"):
         raise ValueError("it is not a buffer assignment")
     if not text.endswith("\n"):
         raise ValueError("it is cut off")
-    ids = {proto.name: proto.id for each in module.computations for proto in each.instructions}
+    ids = {proto.name: proto.id for proto in instructions_of(module)}
     assignment, placed = new("Assignment"), set()
     for number, line in enumerate(text.split("\n")[1:], 2):
         if not line:  # older releases go on with statistics
@@ -38,10 +43,13 @@ def read_assignment(text: str, module: Any) -> Any:
             position.index.extend(numbers(index or ""))
         else:
             raise ValueError(f"line {number:,} is damaged")
-    entry = next(each for each in module.computations if each.id == module.entry_id)
-    for proto in entry.instructions:
+    for proto in entry_of(module).instructions:
         if proto.opcode in ("parameter", "fusion", "copy") and proto.name not in placed:
             raise ValueError(f"it has no place for {proto.name}: it is cut off, or of another run")
+    main = [each for each in assignment.allocations if in_main_memory(each.color, platform)]
+    shared = sum(each.size for each in main if not each.thread_local)
+    if total not in (None, shared, sum(each.size for each in main)):  # as releases count it
+        raise ValueError("it does not add up to the memory report's total")
     return assignment
 
 

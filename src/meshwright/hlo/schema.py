@@ -61,7 +61,7 @@ _MESSAGES = {
     "IotaGroups": "count:int64:1 size:int64:2 reshape:int64*:3 transpose:int32*:4",
     "MeshGroups": "mesh:Mesh:1 axes:AxisRef*:2",
     "Mesh": "axes:MeshAxis*:1 device_ids:int64*:2 iota:IotaTransform:3",
-    "MeshAxis": "size:int64:2",
+    "MeshAxis": "name:string:1 size:int64:2",
     "IotaTransform": "reshape:int64*:1 transpose:int64*:2",
     "AxisRef": "index:int64:1 part:SubAxis:2",
     "SubAxis": "pre_size:int64:1 size:int64:2",
@@ -101,14 +101,14 @@ def parse(message: str, data: bytes) -> Any:
     return _class(message).FromString(data)
 
 
-def new(message: str) -> Any:
-    """An empty message of that name."""
-    return _class(message)()
+def new(message: str, **fields: Any) -> Any:
+    """A message of that name."""
+    return _class(message)(**fields)
 
 
 def join_dump(module: bytes, assignment: bytes) -> bytes:
     """A serialized module and buffer assignment, as XLA would dump them together."""
-    return _class("UnparsedDump")(module=module, assignment=assignment).SerializeToString()
+    return new("UnparsedDump", module=module, assignment=assignment).SerializeToString()
 
 
 def _class(message: str) -> Any:

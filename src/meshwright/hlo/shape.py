@@ -44,6 +44,12 @@ class Shape:
         return (self.dims, self.order, self.tiles) == (other.dims, other.order, other.tiles)
 
 
+def leaf_shapes(proto: Any) -> list[Shape]:
+    if proto.element_type == TUPLE:
+        return [leaf for element in proto.elements for leaf in leaf_shapes(element)]
+    return [read_shape(proto)]
+
+
 def read_shape(proto: Any) -> Any:
     """A `Shape`, or nested tuples of them."""
     if proto.element_type == TUPLE:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.hlo.graph import COLLECTIVES
+from meshwright.hlo.graph import COLLECTIVES, instructions_of
 from meshwright.hlo.groups import device_groups
+from meshwright.hlo.layouts import leaf_shardings
 from meshwright.hlo.shape import TUPLE
 
 MOST_DEVICES = 2**20
@@ -26,22 +27,27 @@ def check_module(module: Any) -> None:
         raise ValueError("a file's name holds a null character")
     if not 0 <= module.devices.replicas * module.devices.partitions <= MOST_DEVICES:
         raise ValueError("its number of devices is impossible")
-    for computation in module.computations:
-        for proto in computation.instructions:
-            _check_text(proto.name, proto.opcode, proto.target, proto.metadata.op_name)
-            _check_shape(proto.shape)
-            if any(window.size > _WIDEST_WINDOW for window in proto.window.dimensions):
-                raise ValueError(f"{proto.name} has an impossible window")
+    for proto in instructions_of(module):
+        _check_text(proto.name, proto.opcode, proto.target, proto.metadata.op_name)
+        _check_shape(proto.shape)
+        if any(window.size > _WIDEST_WINDOW for window in proto.window.dimensions):
+            raise ValueError(f"{proto.name} has an impossible window")
 
 
 def check_groups(module: Any, devices: int) -> None:
-    """Every collective must be among the module's own devices."""
-    for proto in (proto for each in module.computations for proto in each.instructions):
+    """Every sharding and collective must keep to the module's own devices."""
+
+    def within(*spans: Any) -> bool:
+        return all(0 < math.prod(sizes) <= devices <= MOST_DEVICES for sizes in spans)
+
+    for sharding in leaf_shardings([module.result_sharding, *module.parameter_shardings]):
+        if not within(sharding.reshape, [axis.size for axis in sharding.named.mesh.axes]):
+            raise ValueError("a sharding names more devices than there are")
+    for proto in instructions_of(module):
         if proto.opcode.removesuffix("-start") not in COLLECTIVES:
             continue
         mesh = proto.mesh_groups.mesh
-        spans = proto.iota_groups.reshape, mesh.iota.reshape, [axis.size for axis in mesh.axes]
-        if all(0 < math.prod(sizes) <= devices for sizes in spans):
+        if within(proto.iota_groups.reshape, mesh.iota.reshape, [axis.size for axis in mesh.axes]):
             with np.errstate(divide="raise"):
                 groups = device_groups(proto, devices)
             if groups.min() >= 0 and groups.max() < devices:

@@ -4,13 +4,23 @@ The program runs until it calls its step, with the target's number of devices an
 allocating its large arrays. The step is compiled by the target's own compiler, and never run.
 
   meshwright explain train.py --target v5e:8x8 -- --batch 512
+
+PROGRAM may also be a folder that XLA wrote with --xla_dump_to, or one HLO file. Then nothing is run
+or compiled: --fn chooses a module, and --target only says which chip's memory to judge by.
+
+  meshwright explain /tmp/xla_dump
 """
 
 import argparse
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 from meshwright.cli import outputs, program, verdict
+from meshwright.model.errors import MeshwrightError
+
+_PYTHON = re.compile(rb"\A#!|^(from [\w.]+ )?import \w", re.MULTILINE)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +29,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    def present(report: Any) -> int:
+        from meshwright.render.report import view
+        from meshwright.render.terminal import show
+
+        try:
+            show(view(report, everything=options.all))
+        finally:
+            outputs.save(options, report)
+        return verdict.status(report)
+
+    return (_run_dump if _is_dump(options.program) else _run_program)(options, present)
+
+
+def _run_program(options: argparse.Namespace, present: Callable[[Any], int]) -> int:
     from meshwright._jax.extras import require_compiler
     from meshwright.cli.progress import progress
-    from meshwright.render.terminal import show
 
     if target := program.target_of(options):
         require_compiler(target)
@@ -33,13 +56,35 @@ def run(options: argparse.Namespace) -> int:
         with progress() as stage:
             return explain_program(call, target, stage)
 
-    def present(report: Any) -> int:
-        from meshwright.render.report import view
-
-        try:
-            show(view(report, everything=options.all))
-        finally:
-            outputs.save(options, report)
-        return verdict.status(report)
-
     return program.analyse_program(options, analyse, present)
+
+
+def _run_dump(options: argparse.Namespace, present: Callable[[Any], int]) -> int:
+    from meshwright.cli.progress import progress
+    from meshwright.explainer.dumps.api import explain_dump
+
+    if options.script_arguments:
+        raise MeshwrightError(
+            f"{options.program} is not a script, so it takes no arguments",
+            "leave out what follows --",
+        )
+    outputs.check_paths(options)
+    conclude = verdict.gated(options, present)
+    with progress() as stage:
+        stage(f"reading {options.program}")
+        report = explain_dump(options.program, fn=options.fn, target=options.target)
+    return conclude(report)
+
+
+def _is_dump(name: str) -> bool:
+    """A folder, or a file that is not Python. What is not there is judged by its name."""
+    if name.endswith((".py", ".pyw", ".pyc")):
+        return False
+    if not os.path.isfile(name):
+        return os.path.isdir(name) or name.endswith(("/", ".txt", ".hlo", ".pb"))
+    try:
+        with open(name, "rb") as file:
+            head = file.read(2**16)
+    except OSError:
+        return True  # the reader says why
+    return not _PYTHON.search(head)

@@ -91,7 +91,7 @@ def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
                 return (
                     why,
                     f"`{name}` donates it, but only the outermost jit's donations count",
-                ), (f"{donate} on `{cx.traced.name}`")
+                ), (f"{donate} on `{cx.name}`")
             return (why,), donate
         case "old-value-needed":
             lines = place(first.verdict.others[0].source, here)

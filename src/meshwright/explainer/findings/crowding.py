@@ -23,8 +23,10 @@ def out_of_memory(cx: Context, held: list[Held], target: str) -> Finding:
     assert cx.capacity is not None
     groups = grouped(held, lambda one: one.buffer.kind == "argument" or one.buffer.source)
     groups.sort(key=lambda group: -_total(group))
-    top = groups[0]
-    if top[0].buffer.kind == "argument":
+    top = groups[0] if groups else []
+    if not top:
+        fix = "shard the largest arrays further; the dump's buffer assignment would name them"
+    elif top[0].buffer.kind == "argument":
         fix = "shard the largest arguments over more devices, or choose a larger target"
     elif any(_is_replicated(cx, one) for one in top):
         fix = (
@@ -41,12 +43,12 @@ def out_of_memory(cx: Context, held: list[Held], target: str) -> Finding:
     return Finding(
         code="out-of-memory",
         severity="error",
-        source=top[0].buffer.source or cx.traced.defined_at,
-        message=f"the program needs {format_bytes(cx.reserved_bytes)} on each device of {target}, "
+        source=(top[0].buffer.source if top else None) or cx.defined_at,
+        message=f"the program needs {format_bytes(cx.footprint)} on each device of {target}, "
         f"which has {format_bytes(cx.capacity)}",
         fix=fix,
         details=tuple(_describe(cx, group) for group in groups[:_MOST_LISTED]),
-        cost_bytes=cx.reserved_bytes,
+        cost_bytes=cx.footprint,
     )
 
 
@@ -68,7 +70,7 @@ def replicated(cx: Context, held: list[Held]) -> Iterator[Finding]:
     whole = [one for one in held if one.buffer.bytes >= _MIB and _is_replicated(cx, one)]
     for group in grouped(whole, lambda one: one.buffer.kind == "argument" or one.buffer.source):
         first, total = group[0].buffer, _total(group)
-        if total < _VISIBLE * cx.reserved_bytes:
+        if total < _VISIBLE * cx.footprint:
             continue
         if first.kind == "argument":
             subject = names(one.buffer.path or "a closed-over array" for one in group)
@@ -107,12 +109,12 @@ def idle_devices(cx: Context, target: str, size: int) -> Iterator[Finding]:
 def _first_use(cx: Context, one: Held) -> Source | None:
     argument = cx.argument_of.get(one.array)
     users = argument.value.users if argument else []
-    return users[0].source if users else cx.traced.defined_at
+    return users[0].source if users else cx.defined_at
 
 
 def _is_replicated(cx: Context, one: Held) -> bool:
     array, op = one.array, one.origin.op
-    if cx.devices == 1 or one.buffer.kind == "constant":
+    if cx.devices == 1 or one.buffer.kind == "constant" or not cx.whole_shapes:
         return False
     if argument := cx.argument_of.get(array):
         return size_of(argument.value) == array.shape.size

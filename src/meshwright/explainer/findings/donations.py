@@ -16,6 +16,7 @@ _FIXES = {
     "no-match": "return an updated array of the same shape, or stop donating it",
     "debug-nans": "turn jax_debug_nans off when memory matters",
     "declined": "give the argument and the result the same layout and memory kind",
+    "unknown": "return an array of the same shape, dtype and sharding, or stop donating it",
 }
 _MIB = 2**20
 _HEAVY_CONSTANT = 32 * _MIB
@@ -27,7 +28,7 @@ def lost_donations(lost: tuple[UnusedDonation, ...]) -> Iterator[Finding]:
         first, total = max(group, key=lambda one: one.bytes), sum(one.bytes for one in group)
         subject = names(one.path for one in group)
         # Where no result could have taken the buffer, nothing was lost but the donation itself.
-        costs = first.result is not None and total >= LARGE
+        costs = (first.result is not None or first.reason == "unknown") and total >= LARGE
         yield Finding(
             code="lost-donation",
             severity="warning" if costs else "note",
@@ -57,7 +58,7 @@ def inner_donations(cx: Context) -> Iterator[Finding]:
                 source=op.source,
                 message=f"`{op.params['name']}` donates {names(a.path for a in kept)} "
                 f"({format_bytes(total)}) to no effect",
-                fix=f"donate it on `{cx.traced.name}` as well",
+                fix=f"donate it on `{cx.name}` as well",
                 details=("only the outermost jit's donations count",),
                 cost_bytes=total,
             )
@@ -78,10 +79,8 @@ def missing_donations(cx: Context, fits: bool | None) -> Iterator[Finding]:
     pairs.sort(key=lambda pair: -pair[1])
     yield Finding(
         code="missing-donation",
-        severity="warning"
-        if pressed or (fits is False and 20 * total > cx.reserved_bytes)
-        else "note",
-        source=cx.traced.defined_at,
+        severity="warning" if pressed or (fits is False and 20 * total > cx.footprint) else "note",
+        source=cx.defined_at,
         message=f"{format_bytes(total)} of results could be written into "
         f"{names(argument.path for argument, _ in pairs)}",
         fix="if the caller is done with them, donate them with jax.jit(..., donate_argnums=...)",

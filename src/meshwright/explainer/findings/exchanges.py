@@ -47,7 +47,7 @@ def exchange_findings(cx: Context, exchanges: list[Exchange]) -> Iterator[Findin
         first = max(group, key=lambda exchange: exchange.collective.result_bytes)
         cost = sum(e.collective.wire_bytes * (e.collective.count or 1) for e in group)
         size = first.collective.result_bytes
-        matters = size >= _MATTERS * cx.reserved_bytes or cost >= _MATTERS * cx.traffic
+        matters = size >= _MATTERS * cx.footprint or cost >= _MATTERS * cx.traffic
         waits = kind in ("accumulated", "invariant")  # each run costs a round trip, however small
         if not waits and not (matters and size >= _SMALLEST):
             continue
@@ -82,7 +82,8 @@ def _judge(cx: Context, exchange: Exchange) -> str | None:
     if whole and cause.requested:
         return "requested"
     if whole and not _is_shared_work(cx, exchange):
-        return "whole"
+        # In a dump, a constraint that has left no trace may be behind it.
+        return "whole" if cx.traced or cause.origin.primitive in _LOCAL_FIXES else "unexplained"
     if whole and exchange.collective.result_bytes >= _OF_THE_CHIP * cx.room:
         return "operand"
     return "repeated" if loop else None
@@ -91,26 +92,26 @@ def _judge(cx: Context, exchange: Exchange) -> str | None:
 def _is_whole(cx: Context, exchange: Exchange) -> bool:
     """Whether each device ends up with all of one of the program's arrays."""
     cause = exchange.cause
-    ops = (
-        cause.origin.op,
-        cx.origin(exchange.node).op,
-        cause.reader and cx.origin(cause.reader).op,
-    )
-    values = [value for op in ops if op for value in (*op.inputs, *op.outputs)]
-    if cause.origin is cx.returns:
-        values += [result.value for result in cx.results]
-    return any(size_of(value) == cause.result.shape.size for value in values)
+    size = cause.result.shape.size
+    origins = [cause.origin, *(cx.origin(n) for n in (exchange.node, cause.reader) if n)]
+    if cause.origin is cx.returns and any(size_of(r.value) == size for r in cx.results):
+        return True
+    if not cx.traced and exchange.collective.group_size == cx.devices:
+        return True
+    return any(origin.has_array_of(size) for origin in origins)
 
 
 def _is_shared_work(cx: Context, exchange: Exchange) -> bool:
     """Fully sharded and tensor parallelism gather one operand of work that stays divided."""
-    reader, op = exchange.cause.reader, exchange.cause.origin.op
-    if reader is None or op is None:
+    reader, origin = exchange.cause.reader, exchange.cause.origin
+    if reader is None:
         return False
-    if exchange.collective.parameters and cx.trains and op.primitive in _USES_OF_WEIGHTS:
+    if exchange.collective.parameters and cx.trains and origin.primitive in _USES_OF_WEIGHTS:
         return True
-    if op.primitive not in _PRODUCTS:
+    if origin.primitive not in _PRODUCTS:
         return False
+    if (op := origin.op) is None:  # a dump does not show whether it stays divided: no warning
+        return True
     product = next((n for _, n in downstream(exchange.cause.result, moves) if n), reader)
     local = (*product.inputs[:2], product.outputs[0])
     return sum(a.shape.size for a in local) < sum(map(size_of, (*op.inputs[:2], op.outputs[0])))
@@ -191,7 +192,7 @@ def _word(
                 "produce the array in the layout that is needed here",
             )  # fmt: skip
         case "whole":
-            name = op.primitive if op else "this operation"
+            name = cause.origin.primitive or "this operation"
             return (
                 "gathered-whole", "warning", f"{array} is gathered whole onto every device",
                 f"XLA does not split {name} as the array is split{over}, so {sent}",
@@ -217,6 +218,12 @@ def _word(
                 "gathered-whole", "note", f"{array} is gathered whole onto every device",
                 f"this line asks for it unsharded, so {sent}",
                 "if the whole array is not needed everywhere, ask for a sharded layout here",
+            )  # fmt: skip
+        case "unexplained":
+            return (
+                "gathered-whole", "note", f"{array} is gathered whole onto every device",
+                f"this line, or a constraint or out_shardings near it, needs that, so {sent}",
+                "if it is not meant, explain the program itself to see which",
             )  # fmt: skip
         case "invariant":
             return (

@@ -1,0 +1,167 @@
+"""`explain_dump`: the report for a program that was compiled elsewhere."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from meshwright._jax.tagging import Flow
+from meshwright.explainer.analysis import report_on
+from meshwright.explainer.context import Context
+from meshwright.explainer.dumps.files import COPY_AGAIN, HOW_TO_DUMP, read_dump, read_text
+from meshwright.explainer.dumps.folder import Entry, choose, entry_for, function_of, unoptimised
+from meshwright.explainer.dumps.machine import machine_of
+from meshwright.explainer.dumps.meshes import find_meshes
+from meshwright.explainer.dumps.signature import Signature, read_signature, sizes_by_line
+from meshwright.explainer.origins import LabelledOrigins
+from meshwright.explainer.report import DumpInfo, Report
+from meshwright.hardware.target import Target, parse_target
+from meshwright.hlo.buffers import Buffers, read_buffers
+from meshwright.hlo.flatten import flatten
+from meshwright.hlo.listing import read_assignment, reported_bytes
+from meshwright.hlo.soundness import check_groups, check_module
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.source import Source
+
+_ALWAYS_UNKNOWN = (
+    "Each line's fate, closed-over arrays, and donations that JAX dropped before compiling: "
+    "these need the program itself."
+)
+
+
+def explain_dump(
+    path: str | os.PathLike[str], *, fn: str | None = None, target: str | Target | None = None
+) -> Report:
+    """Report what a program copies, sends and keeps, from the dump that XLA made of it.
+
+    ```python
+    report = mw.explain_dump("dump")  # from a run with XLA_FLAGS=--xla_dump_to=dump
+    print(report)
+    ```
+
+    `path` is such a folder, or one optimised HLO module as text or proto, from CPU, GPU or TPU.
+    `fn` chooses a module by its function's name or its number; `report.dump.others` lists them.
+    Nothing is compiled: `target` only says which chip's memory `fits` is judged against.
+    `report.dump.unknown` says what the dump cannot tell.
+    """
+    place, chips = Path(path), None if target is None else parse_target(target)
+    if os.path.isdir(place):
+        entry, others = choose(place, fn)
+    elif os.path.isfile(place):
+        entry, others = entry_for(place), ()
+    else:
+        raise MeshwrightError(f"there is no file or folder {place}", HOW_TO_DUMP)
+    assert entry.compiled is not None
+    unknown: list[str] = []
+    with _blaming(entry.compiled):
+        report = _explain(entry, entry.compiled, chips, unknown)
+    if fn and not os.path.isdir(place) and report.function not in (fn, function_of(fn)):
+        message = f"{place} holds only `{report.function}`, not `{fn}`"
+        raise MeshwrightError(message, "name the dump's folder to choose among its modules")
+    info = DumpInfo(str(entry.compiled), others, (*unknown, _ALWAYS_UNKNOWN))
+    return dataclasses.replace(report, dump=info)
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    """Damage that leaves a file well formed shows only when one part leads to another."""
+    try:
+        yield
+    except MeshwrightError:
+        raise
+    except (
+        ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
+    ) as error:  # fmt: skip
+        reason = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise MeshwrightError(
+            f"{file} does not hold together as a module ({reason:.200})",
+            f"{COPY_AGAIN}. If it is whole, meshwright cannot read this XLA's output: please "
+            "report it",
+        ) from error
+
+
+def _explain(entry: Entry, file: Path, target: Target | None, unknown: list[str]) -> Report:
+    dump = read_dump(file)
+    module = dump.module
+    check_module(module)
+    if not module.schedule.entries:  # scheduling is the last thing that the compiler does
+        raise unoptimised(file)
+    machine = machine_of(entry, module, target)
+    check_groups(module, machine.devices)
+    graph = flatten(module)
+    original, sizes = _original(entry, unknown)
+    stablehlo = read_text(mlir) if (mlir := entry.beside("/module.mlir")) else ""
+    signature = read_signature(graph, original, stablehlo, machine.devices)
+    buffers, total = _memory(entry, dump, machine.platform, unknown)
+    cx = Context(
+        name=function_of(module.name),
+        flow=Flow([], [], [], []),
+        graph=graph,
+        buffers=buffers,
+        origin=LabelledOrigins(module, sizes),
+        arguments=signature.arguments,
+        results=signature.results,
+        meshes=find_meshes(original, stablehlo, module, machine.devices),
+        devices=machine.devices,
+        platform=machine.platform,
+        capacity=machine.capacity,
+        traced=False,
+        whole_shapes=signature.whole_shapes,
+        total_bytes=total,
+    )
+    unknown += _gaps(cx, signature)
+    return report_on(cx, machine.name, f"XLA:{machine.platform.upper()}", machine.devices)
+
+
+def _original(entry: Entry, unknown: list[str]) -> tuple[Any, dict[Source, set[int]]]:
+    """The module from before partitioning. The report can do without it, and then says so."""
+    if entry.original is None:
+        return None, {}
+    try:
+        with _blaming(entry.original):
+            module = read_dump(entry.original).module
+            check_module(module)
+            return module, sizes_by_line(module)
+    except MeshwrightError as error:
+        unknown.append(f"The program before partitioning: {error.message}.")
+        return None, {}
+
+
+def _memory(
+    entry: Entry, dump: Any, platform: str, unknown: list[str]
+) -> tuple[Buffers, int | None]:
+    """Where each array lies; or failing that, the total of the memory report."""
+    if dump.assignment.allocations:
+        return read_buffers(dump.assignment, platform), None
+    summary = entry.about_memory("memory-usage-report")
+    total = reported_bytes(read_text(summary), platform) if summary else None
+    why = "there is no buffer assignment beside the module"
+    if listing := entry.about_memory("buffer-assignment"):
+        try:
+            text = read_text(listing)
+            return read_buffers(read_assignment(text, dump.module, platform, total), platform), None
+        except ValueError as error:
+            why = f"{listing.name} cannot be used, since {getattr(error, 'message', error)}"
+    what = "Memory" if total is None else "What fills the memory"
+    staged = ", and copies by way of on-chip memory" if platform == "tpu" else ""
+    unknown.append(f"{what}{staged}: {why}.")
+    return Buffers({}, Counter()), total
+
+
+def _gaps(cx: Context, signature: Signature) -> Iterator[str]:
+    if cx.platform != "cpu" and cx.capacity is None:
+        yield "Whether it fits: the chip's memory is not in the dump. Give it with --target."
+    if cx.devices > 1 and not cx.meshes:
+        yield "The mesh's axes: collectives have only the size of their groups."
+    if not signature.whole_shapes:
+        yield (
+            "Whole arrays' types, and which are replicated: these are in the module's "
+            "before_optimizations file."
+        )
+    if not signature.results_named:
+        yield "The results' paths: they are numbered in order."
+    if not cx.graph.module.frames.frames:
+        yield "Source lines: the module has no stack frames."

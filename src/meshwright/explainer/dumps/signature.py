@@ -1,0 +1,100 @@
+"""The function's arguments and results, as far as a dump tells them."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright._jax.tagging import Value
+from meshwright.explainer.context import Argument, Result
+from meshwright.hlo.frames import call_stack
+from meshwright.hlo.graph import LOCAL_ID, Array, Graph, Position, entry_of, parameters_of
+from meshwright.hlo.shape import Shape, leaf_shapes
+from meshwright.hlo.syntax import STRING
+from meshwright.model.source import Source, user_frames
+
+_RESULT_PATH = re.compile(rf"jax\.result_info = ({STRING})")
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """Without `whole_shapes`, each value has the type of one device's part."""
+
+    arguments: list[Argument]
+    results: list[Result]
+    whole_shapes: bool
+    results_named: bool
+
+
+def read_signature(graph: Graph, original: Any, stablehlo: str, devices: int) -> Signature:
+    """`original` is the module from before partitioning, or None."""
+    arrays = [*graph.parameters, *graph.results]
+    whole = _whole_shapes(original, arrays) if original else None
+    shapes = whole or [array.shape for array in arrays]
+    values = [Value(shape.dims, shape.dtype, shape.bytes) for shape in shapes]
+    arguments: dict[int, Argument] = {}
+    names, offered = _parameter_names(graph), _offered(graph)
+    taken = set(graph.donations.values())
+    for place, (array, value) in enumerate(zip(graph.parameters, values, strict=False)):
+        if value.dtype != "token":
+            value.argument = position = len(arguments)
+            path = names.get(array.position) or f"argument #{position}"
+            donated = array.position in offered or place in taken
+            arguments[place] = Argument(position, path, value, donated, array)
+    returned = [
+        (value, array, arguments.get(graph.donations.get(place, -1)))
+        for place, (array, value) in enumerate(
+            zip(graph.results, values[len(graph.parameters) :], strict=True)
+        )
+        if value.dtype != "token"
+    ]
+    paths = [path[1:-1] for path in _RESULT_PATH.findall(stablehlo)]
+    if not (named := len(paths) == len(returned)):
+        paths = [f"result #{n}" for n in range(len(returned))]
+    results = [Result(path, *rest) for path, rest in zip(paths, returned, strict=True)]
+    return Signature(list(arguments.values()), results, bool(whole) or devices == 1, named)
+
+
+def sizes_by_line(original: Any) -> dict[Source, set[int]]:
+    """The numbers of elements in the whole arrays that each line reads and makes."""
+    found: dict[Source, set[int]] = defaultdict(set)
+    stacks: dict[int, list[Source]] = {}
+    for computation in original.computations:
+        sizes = {
+            proto.id & LOCAL_ID: [shape.size for shape in leaf_shapes(proto.shape)]
+            for proto in computation.instructions
+        }
+        for proto in computation.instructions:
+            if (frame := proto.metadata.frame_id) not in stacks:
+                stacks[frame] = user_frames(call_stack(original, frame))
+            if stacks[frame] and proto.opcode != "get-tuple-element":
+                touched = (sizes[id & LOCAL_ID] for id in (proto.id, *proto.operand_ids))
+                found[stacks[frame][0]].update(*touched)
+    return dict(found)
+
+
+def _whole_shapes(original: Any, arrays: list[Array]) -> list[Shape] | None:
+    entry = entry_of(original)
+    declared = parameters_of(entry) + [p for p in entry.instructions if p.id == entry.root_id]
+    shapes = [shape for proto in declared for shape in leaf_shapes(proto.shape)]
+    same = [(s.dtype, len(s.dims)) for s in shapes] == [
+        (array.shape.dtype, len(array.shape.dims)) for array in arrays
+    ]
+    return shapes if same else None
+
+
+def _parameter_names(graph: Graph) -> dict[Position, str]:
+    """JAX labels each parameter with its path, or each element where it passes them as a tuple."""
+    entry = entry_of(graph.module)
+    parameters = {proto.id & LOCAL_ID: proto for proto in parameters_of(entry)}
+    names: dict[Position, str] = {(p.id, ()): p.metadata.op_name for p in parameters.values()}
+    for proto in (proto for proto in entry.instructions if proto.opcode == "get-tuple-element"):
+        if whole := parameters.get(proto.operand_ids[0] & LOCAL_ID):
+            names[whole.id, (proto.tuple_index,)] = proto.metadata.op_name
+    return {position: name for position, name in names.items() if not name.startswith("jit(")}
+
+
+def _offered(graph: Graph) -> set[Position]:
+    """The donated parameters that no result took."""
+    declared, donors = parameters_of(entry_of(graph.module)), graph.module.donors.entries
+    return {(declared[donor.parameter_number].id, tuple(donor.parameter_index)) for donor in donors}
