@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from meshwright.model import saved
 from meshwright.model.collective import Collective
@@ -12,6 +12,8 @@ from meshwright.model.printable import Printable
 from meshwright.model.source import Source
 
 Bound = Literal["arithmetic", "memory", "communication"]
+CHECK_FORMAT = saved.Format("meshwright-check", version=1)
+ESTIMATE_FORMAT = saved.Format("meshwright-estimate", version=1)
 
 
 class _Result(Printable):
@@ -24,6 +26,15 @@ class _Result(Printable):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_json()` to a file, whole or not at all."""
         write_atomically(path, self.to_json())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return saved.from_json(cls, text, cls._format)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a result that this or an earlier release saved."""
+        return saved.load(cls, path, cls._format)
 
     def __repr__(self) -> str:
         return str(self)
@@ -46,7 +57,7 @@ class CheckResult(_Result):
     """
 
     _view = "check"
-    _format = saved.Format("meshwright-check", version=1)
+    _format = CHECK_FORMAT
 
     function: str
     findings: tuple[Finding, ...]
@@ -82,7 +93,7 @@ class Estimate(_Result):
     """
 
     _view = "estimate"
-    _format = saved.Format("meshwright-estimate", version=1)
+    _format = ESTIMATE_FORMAT
 
     function: str
     target: str

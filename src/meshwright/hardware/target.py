@@ -10,8 +10,17 @@ from meshwright.model.errors import MeshwrightError
 
 MAX_DEVICES = 16384
 _EXAMPLES = "cpu:8, v4:2x2x4, v5e:8x8, v5p:4x4x4, v6e:4x4, v5litepod-64, a100:8 or h100:64"
-_ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e"}
-_NAME = re.compile(r"(?:tpu[-_ ]?)?([a-z][a-z0-9]*)\s*([:-])\s*(\d{1,9}(?:\s*x\s*\d{1,9})*)")
+_ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "v6lite": "v6e", "trillium": "v6e"}
+#: Words that say nothing more than the chip's name does, as in GKE's "tpu-v5-lite-podslice".
+_NOISE = re.compile(
+    r"^(?:(?:google|cloud|tpu|nvidia|gpu)[-_: ]?)+"
+    r"|(?<=[a-z0-9])[-_ ](?:podslice|slice|sxm[45]?|80 ?gb|hbm3)\b"
+    r"|(?<=v[56])[-_ ](?=lite)"
+)
+_NAME = re.compile(
+    r"(?P<chip>[a-z][a-z0-9]*?)(?P<mark> ?[-:_x] ?| )(?P<shape>\d{1,9}(?: ?x ?\d{1,9}){0,3})"
+)
+_COUNT_FIRST = re.compile(r"(\d{1,9})(?: ?x ?| )([a-z].*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,24 +44,43 @@ def parse_target(name: str | Target) -> Target:
         return name
     if not isinstance(name, str):
         raise MeshwrightError(f"a target is a string, not {name!r}", f"write one like {_EXAMPLES}")
-    found = _NAME.fullmatch(name.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x"))
-    chip = CHIPS.get(_ALIASES.get(found[1], found[1])) if found else None
+    found = _NAME.fullmatch(_plain(name))
+    chip = CHIPS.get(_ALIASES.get(found["chip"], found["chip"])) if found else None
     if found is None or chip is None:
-        raise MeshwrightError(f"unknown target {name!r}", _suggestion(name))
-    shape = tuple(int(size) for size in found[3].split("x"))
+        raise MeshwrightError(f"unknown target {name!r:.60}", _suggestion(_plain(name)))
+    shape, mark = tuple(map(int, found["shape"].split("x"))), found["mark"].strip()
+    if chip.platform == "gpu" and mark == "-" and shape in ((40,), (80,)):
+        raise MeshwrightError(
+            f"the {shape[0]} in target {name!r} could be GPUs or gigabytes",
+            f"give the number of GPUs after a colon, as in {chip.name}:8",
+        )
+    if chip.torus_dims == 3 and not mark and len(shape) == 1:
+        raise MeshwrightError(
+            f"the {shape[0]} in target {name!r} could be chips or cores",
+            f"write {chip.name}:{shape[0]} for chips, or Cloud's {chip.name}-{shape[0]} for cores",
+        )
     if not 1 <= math.prod(shape) <= MAX_DEVICES:
         raise MeshwrightError(
             f"target {name!r} has {math.prod(shape)} devices", f"ask for 1 to {MAX_DEVICES}"
         )
     if len(shape) == 1 and chip.torus_dims:
         # Cloud names of the 3-D generations count cores, two to a chip.
-        cores = 2 if found[2] == "-" and chip.torus_dims == 3 else 1
+        cores = 2 if mark in ("-", "_") and chip.torus_dims == 3 else 1
         shape = _slice_of(chip, shape[0] / cores, name)
     if len(shape) != (chip.torus_dims or 1):
         example = Target(chip, (4,) * chip.torus_dims or (math.prod(shape),))
         needs = f"{chip.torus_dims} dimensions" if chip.torus_dims else "a device count"
         raise MeshwrightError(f"target {name!r} needs {needs}", f"write it like {example}")
     return Target(chip, shape)
+
+
+def _plain(name: str) -> str:
+    """A name in lower case, with the chip first and no needless words."""
+    text = " ".join(re.sub("[\N{MULTIPLICATION SIGN}*]", "x", name.lower()).split())
+    text = re.sub("[\N{HYPHEN}-\N{EM DASH}]", "-", text)
+    if found := _COUNT_FIRST.fullmatch(text):
+        text = f"{found[2].removesuffix('s')}:{found[1]}"
+    return _NOISE.sub("", text)
 
 
 def _slice_of(chip: Chip, count: float, name: str) -> tuple[int, ...]:
@@ -73,7 +101,10 @@ def _slice_of(chip: Chip, count: float, name: str) -> tuple[int, ...]:
 
 
 def _suggestion(name: str) -> str:
-    word = re.split(r"[:\-\s]", name.strip().lower())[0]
+    word = re.split(r"[-:_ ]", name)[0]
+    word = _ALIASES.get(word, word)
+    if word in CHIPS and re.search(r"\d ?gb|pcie|nvl", name):
+        return "that model has no name here: describe it with mw.Target(mw.Chip(...), shape)"
     if word in CHIPS:
         size = "x".join("4" * CHIPS[word].torus_dims) or "8"
         return f"give its size after a colon, as in {word}:{size}"

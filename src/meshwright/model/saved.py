@@ -6,12 +6,16 @@ import json
 import os
 import types
 import typing
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
 from meshwright.model.errors import MeshwrightError
 
 T = TypeVar("T")
+_AGAIN = "save it again from meshwright"
+#: No real figure comes near this, and products of smaller ones still fit in a float.
+_LARGEST = 2**128
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -23,30 +27,46 @@ class Format:
 
 def to_json(result: Any, format: Format) -> str:
     fields = {"format": format.name, "version": format.version, **dataclasses.asdict(result)}
-    return json.dumps(fields, indent=1, ensure_ascii=False) + "\n"
+    text = json.dumps(fields, indent=1, ensure_ascii=False) + "\n"
+    # A file name that is not UTF-8 holds lone surrogates, which JSON can carry only as escapes.
+    return text.encode("utf-8", "backslashreplace").decode("utf-8")
 
 
 def load(cls: type[T], path: str | os.PathLike[str], format: Format) -> T:
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise MeshwrightError(f"cannot read {path}: {error.strerror}", "check the path") from None
-    return from_json(cls, data, format, str(path))
+    return from_json(cls, read_bytes(path), format, str(path))
 
 
 def from_json(cls: type[T], text: str | bytes, format: Format, name: str = "the text") -> T:
-    again = "save it again from meshwright"
+    return from_fields(cls, parse(text, [format.name], name), format, name)
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise MeshwrightError(f"cannot read {path}: {error.strerror}", "check the path") from None
+
+
+def parse(text: str | bytes, formats: Collection[str], name: str) -> dict[str, Any]:
+    """The fields of a JSON object in one of the named formats."""
     try:
         fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (ValueError, RecursionError) as error:
-        raise MeshwrightError(f"{name} is not whole JSON: {error}", again) from None
-    if not isinstance(fields, dict) or fields.get("format") != format.name:
-        raise MeshwrightError(f'{name} is not a "{format.name}" file', again)
+        raise MeshwrightError(f"{name} is not whole JSON: {error}", _AGAIN) from None
+    found = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(found, str) or found not in formats:
+        wanted = " or ".join(f'"{format}"' for format in formats)
+        other = f", but a {json.dumps(found[:60])} one" if isinstance(found, str) else ""
+        raise MeshwrightError(f"{name} is not a {wanted} file{other}", _AGAIN)
+    return fields
+
+
+def from_fields(cls: type[T], fields: dict[str, Any], format: Format, name: str) -> T:
     version = _read(int, fields.get("version"), f"{name}: version")
     if version != format.version:
         raise MeshwrightError(
             f"{name} has format version {version}, and this release reads {format.version}",
-            "upgrade meshwright" if version > format.version else again,
+            "upgrade meshwright" if version > format.version else _AGAIN,
         )
     return _read(cls, fields, f"{name}: $")
 
@@ -58,7 +78,9 @@ def _read(kind: Any, value: Any, where: str) -> Any:
     if origin is typing.Literal and value in parts:
         return value
     if origin is tuple and isinstance(value, list):
-        return tuple(_read(parts[0], item, f"{where}[{n}]") for n, item in enumerate(value))
+        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+        if len(kinds) == len(value):
+            return tuple(_read(kinds[n], item, f"{where}[{n}]") for n, item in enumerate(value))
     if origin is dict and isinstance(value, dict):
         return {key: _read(parts[1], item, f"{where}.{key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
@@ -67,9 +89,15 @@ def _read(kind: Any, value: Any, where: str) -> Any:
             place = f"{where}.{field.name}"
             if field.name in value:
                 found[field.name] = _read(_hints(kind)[field.name], value[field.name], place)
-            elif field.default is dataclasses.MISSING:
-                raise MeshwrightError(f"{place} is missing", "save it again from meshwright")
+            elif field.default is field.default_factory is dataclasses.MISSING:
+                raise MeshwrightError(f"{place} is missing", _AGAIN)
         return kind(**found)
-    if type(value) is kind or (kind is float and type(value) is int):
+    if (type(value) is kind or (kind is float and type(value) is int)) and _is_sound(value):
         return value
-    raise MeshwrightError(f"{where} cannot be {value!r:.60}", "save it again from meshwright")
+    raise MeshwrightError(f"{where} cannot be {value!r:.60}", _AGAIN)
+
+
+def _is_sound(value: Any) -> bool:
+    if isinstance(value, str):
+        return "\0" not in value
+    return not isinstance(value, int | float) or abs(value) < _LARGEST  # which NaN is not
