@@ -50,4 +50,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if argv is None else list(argv))
     options.owns_process = argv is None
+    if options.owns_process and getattr(sys.stdout, "errors", None) == "strict":
+        # An accent in a path or a source line must not end a run whose output is ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     return status_of(lambda: options.run(options))

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-from meshwright.cli import outputs
+from meshwright.cli import outputs, verdict
 from meshwright.cli.status import leave_now, status_of
 from meshwright.hardware.target import Target, parse_target
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--fn", metavar="NAME", help="the jitted function (default: the step)")
     outputs.add_arguments(parser)
+    verdict.add_arguments(parser)
     parser.set_defaults(script_arguments=[])  # `main` fills these in
 
 
@@ -42,7 +43,8 @@ def analyse_program(
 
     `program` has `.fn` (a `jax.jit` function), `.args`, `.kwargs` and `.name`. Large arguments are
     arrays with a type and a sharding but no data. Both run from inside the script, which never
-    resumes. Errors in the user's code become `MeshwrightError`s.
+    resumes. Errors in the user's code become `MeshwrightError`s. `present` gets the result with
+    the project's budgets and ignored codes applied.
     """
     from meshwright.capture.session import Captured, capture
     from meshwright.render.terminal import show
@@ -53,12 +55,13 @@ def analyse_program(
         if outcome.others and not options.fn:
             others = ", ".join(outcome.others)
             show(f"Chose `{outcome.name}`. Other jitted functions, for --fn: {others}", stderr=True)
-        return present(outcome.result)
+        return gate(outcome.result)
 
     def leave(outcome: Captured[T] | Exception) -> NoReturn:
         leave_now(status_of(lambda: conclude(outcome)))
 
     outputs.check_paths(options)
+    gate = verdict.gated(options, present)
     captured = capture(
         options.program,
         analyse,

@@ -1,7 +1,70 @@
-"""Whether a command's result passes."""
+"""Whether a command's result passes, once the project's settings and comments are applied."""
 
-from typing import Any
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from meshwright.model.errors import MeshwrightError
+
+if TYPE_CHECKING:
+    from meshwright.gates.settings import Settings
+
+T = TypeVar("T")
 
 
-def status(result: Any) -> int:
-    return int(any(finding.severity == "error" for finding in result.findings))
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="the TOML file with [tool.meshwright] (default: the nearest pyproject.toml)",
+    )
+
+
+def settings_of(options: argparse.Namespace, *starts: str) -> "Settings":
+    from meshwright.gates.settings import find_settings, load_settings
+
+    return find_settings(*starts) if options.config is None else load_settings(options.config)
+
+
+def gated(options: argparse.Namespace, present: Callable[[T], int]) -> Callable[[T], int]:
+    """`present`, for a result with its broken budgets added and its silenced findings taken out.
+
+    The settings are read at once, so that a mistake in them costs no compile. The outcome that
+    is presented may be one result, or a tuple that holds some.
+    """
+    from meshwright.gates.comments import ignored_in
+    from meshwright.gates.results import is_result
+    from meshwright.gates.review import review
+    from meshwright.render.gates import settings_lines
+    from meshwright.render.terminal import show
+
+    settings = settings_of(options, options.program)
+    if options.program.endswith(".py"):
+        ignored_in(options.program)
+
+    def conclude(outcome: Any) -> int:
+        parts = outcome if isinstance(outcome, tuple) else (outcome,)
+        try:
+            reviews = {n: review(p, settings) for n, p in enumerate(parts) if is_result(p)}
+        except MeshwrightError:
+            present(outcome)  # a misspelt comment must not cost the result
+            raise
+        left: Any = tuple(reviews[n].result if n in reviews else p for n, p in enumerate(parts))
+        code = present(left if isinstance(outcome, tuple) else left[0])
+        if lines := list(settings_lines(list(reviews.values()), settings)):
+            show("\n".join(["", *lines]))
+        return code
+
+    return conclude
+
+
+def status(*results: Any) -> int:
+    """1 if a result has an error, or is of a check that could not reach the program's end."""
+    found = (result for result in results if result is not None)
+    return int(
+        any(
+            any(finding.severity == "error" for finding in result.findings)
+            or not getattr(result, "complete", True)
+            for result in found
+        )
+    )

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
                 show("")
                 show(cost)
         finally:
-            outputs.save(options, result)
-        return verdict.status(result)
+            outputs.save(options, result, cost)
+        return verdict.status(result, cost)
 
     return program.analyse_program(options, analyse, present)

@@ -1,0 +1,72 @@
+"""A result's figures beside the project's limits for them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from meshwright.checker.results import Estimate
+from meshwright.gates import totals
+from meshwright.gates.results import Costs
+from meshwright.gates.totals import Total
+from meshwright.model.finding import Finding
+from meshwright.model.units import format_bytes
+
+_MAKE_KNOWN = (
+    "give a loop a fixed length and a kernel a rule, or accept the sum as it is with "
+    "`# meshwright: ignore[unchecked-budget]` on this line"
+)
+_SUBJECTS = {
+    "peak_bytes": "each device holds {} at the peak",
+    "wire_bytes": "each device sends {} a call",
+    "copy_bytes": "each device copies {} a call",
+    "seconds": "a call takes an estimated {}",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Spent:
+    """One budget, and what a result uses of it."""
+
+    key: str
+    limit: float
+    total: Total
+
+    def words(self, amount: float) -> str:
+        return f"{amount:.3g} s" if self.key == "seconds" else format_bytes(amount)
+
+
+def spending(costs: Costs, budgets: Mapping[str, float]) -> list[Spent]:
+    """The budgets for which this kind of result has a figure."""
+    measures = {
+        "peak_bytes": lambda: totals.peak(costs),
+        "wire_bytes": lambda: totals.sent(costs, costs.collectives),
+    }
+    if isinstance(costs, Estimate):
+        measures["seconds"] = lambda: totals.seconds(costs)
+    else:
+        measures["copy_bytes"] = lambda: totals.copied(costs, costs.copies)
+    return [Spent(key, limit, measures[key]()) for key, limit in budgets.items() if key in measures]
+
+
+def budget_findings(spent: Spent) -> Iterator[Finding]:
+    total, budget = spent.total, f"the {spent.key} budget of {spent.words(spent.limit)}"
+    if total.known > spent.limit:
+        used = _SUBJECTS[spent.key].format(spent.words(total.known))
+        largest = total.parts[0] if total.parts else None
+        yield Finding(
+            code="over-budget",
+            severity="error",
+            source=largest.source if largest else None,
+            message=f"{used}, {spent.words(total.known - spent.limit)} over {budget}",
+            fix=largest.fix if largest else "raise the budget",
+            details=(f"the largest part: {largest.message}",) if largest else (),
+            cost_bytes=None if spent.key == "seconds" else round(total.known - spent.limit),
+        )
+    for source, doubt in {doubt.source: doubt for doubt in reversed(total.doubts)}.items():
+        yield Finding(
+            code="unchecked-budget",
+            severity="error",
+            source=source,
+            message=f"{budget} cannot be checked",
+            fix=doubt.fix if spent.key == "peak_bytes" else _MAKE_KNOWN,
+            details=(doubt.message,),
+        )

@@ -1,0 +1,185 @@
+"""The line behind a cost, and what to do about it. A finding's own advice comes first."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from meshwright.checker.results import Estimate
+from meshwright.explainer.report import Buffer, Copy, Report
+from meshwright.gates.results import Costs, buffers_of
+from meshwright.model.collective import Collective
+from meshwright.model.finding import Finding
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes, plural
+
+_SUMMED = (
+    "this line sums over a dimension that is split: split one that is not summed, or sum once, "
+    "later, over more values"
+)
+_SHUFFLED = "this line splits an array another way than it was: give both sides one layout"
+_FIXES = {
+    "all-gather": "this line needs all of a dimension that is split: split another, or keep its "
+    "result split with a sharding constraint",
+    "all-reduce": _SUMMED,
+    "reduce-scatter": _SUMMED,
+    "all-to-all": _SHUFFLED,
+    "ragged-all-to-all": _SHUFFLED,
+    "collective-permute": "this line moves data between shards: shift, slice or join along a "
+    "dimension that is not split, or keep one order of mesh axes",
+    "collective-broadcast": "compute the value on every device instead of sending it",
+}
+KINDS = tuple(_FIXES)
+_HOLD_LESS = {
+    "argument": "shard it over more devices, or keep it in a smaller dtype",
+    "output": "donate the argument that it replaces, or shard it further",
+    "temporary": "shard it further, work on a smaller batch, or recompute it with jax.checkpoint",
+    "constant": "pass it as a sharded argument",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    """One cause of a failed gate."""
+
+    message: str
+    source: Source | None
+    fix: str
+    details: tuple[str, ...] = ()
+
+
+def of_finding(finding: Finding) -> Culprit:
+    message = f"{finding.severity}[{finding.code}]: {finding.message}"
+    return Culprit(message, finding.source, finding.fix, finding.details)
+
+
+def exchange_name(kind: str, axes: Collection[str]) -> str:
+    return f"{kind} over {', '.join(axes)}" if axes else kind
+
+
+def of_collective(costs: Costs, collective: Collective) -> Culprit:
+    codes = ["gathered-whole", "full-rematerialization"] * (collective.kind == "all-gather")
+    finding = _finding_at(costs, collective.source, codes)
+    if collective.in_loop and not finding:
+        finding = _finding_at(costs, collective.source, ["collective-in-loop"], notes=False)
+    paths = collective.parameters
+    moved = f" (`{paths[0]}`{' and others' * (len(paths) > 1)})" if paths else ""
+    shape = collective.shape if len(collective.shape) < 60 else "several arrays"
+    message = (
+        f"{exchange_name(collective.kind, collective.axes)} of {shape or 'an array'}{moved} sends "
+        f"{format_bytes(collective.wire_bytes)} a device, {_often(collective.count)}"
+    )
+    fix = _FIXES.get(collective.kind, "change the layout of this line's operands")
+    return _advised(message, collective.source, finding, fix)
+
+
+def copy_code(copy: Copy) -> str:
+    """The code of the finding that speaks of a copy, where one does."""
+    if copy.reason == "layout":
+        return "layout-copy"
+    return "copy-in-loop" if copy.in_loop else "needless-copy"
+
+
+def of_copy(report: Report, copy: Copy) -> Culprit:
+    subject = f"`{copy.argument}`" if copy.argument else copy.shape
+    message = (
+        f"{subject} ({format_bytes(copy.bytes)}) is copied {_often(copy.count)} "
+        f"(reason: {copy.reason})"
+    )
+    fix = (
+        "store the array with its dimensions in the order that this line uses"
+        if copy.reason == "layout"
+        else "finish reading the old value before this line, or write the line another way"
+    )
+    return _advised(message, copy.source, _finding_at(report, copy.source, [copy_code(copy)]), fix)
+
+
+def of_argument(report: Report, path: str) -> Culprit:
+    """Why no result is written into an argument."""
+    for lost in report.unused_donations:
+        if lost.path == path:
+            message = f"`{path}` ({format_bytes(lost.bytes)}) is donated, but no result reuses it"
+            finding = _finding_at(report, lost.source, ["lost-donation"], about=path)
+            fix = finding.fix if finding else "return an array of its shape, dtype and sharding"
+            return Culprit(message, lost.source, fix, (lost.why,))
+    buffers = buffers_of(report)
+    shapes = [buffer.shape for buffer in buffers if buffer.path == path]
+    inner = [f for f in report.findings if f.code == "lost-donation" and f"`{path}`" in f.message]
+    sources = (
+        *(finding.source for finding in inner),
+        *(copy.source for copy in report.copies if copy.argument == path),
+        *(
+            buffer.source
+            for buffer in buffers
+            if buffer.kind == "output" and buffer.shape in shapes
+        ),
+    )
+    return Culprit(
+        f"`{path}` is not donated, so no result can be written into it",
+        next(filter(None, sources), None),
+        "donate it on the outermost jit, with jax.jit(..., donate_argnums=...)",
+        tuple(finding.message for finding in inner),
+    )
+
+
+def of_new_result(report: Report, path: str, size: int) -> Culprit:
+    sources = (buffer.source for buffer in buffers_of(report) if buffer.path == path)
+    message = f"`{path}` ({format_bytes(size)}) is a new buffer"
+    return Culprit(message, next(sources, None), _HOLD_LESS["output"])
+
+
+def of_buffer(buffer: Buffer) -> Culprit:
+    name = f"`{buffer.path}`" if buffer.path else buffer.shape
+    message = f"the {buffer.kind} {name} holds {format_bytes(buffer.bytes)} at the peak"
+    return Culprit(message, buffer.source, _HOLD_LESS[buffer.kind])
+
+
+def holders(costs: Costs) -> list[tuple[str, int, Culprit]]:
+    """What is alive at the peak, largest first: a name that no edit moves, bytes and culprit."""
+    if isinstance(costs, Report):
+        return [(f"{b.kind} {b.shape}", b.bytes, of_buffer(b)) for b in buffers_of(costs)]
+    held = []
+    for line in sorted(costs.lines, key=lambda line: -line.peak_bytes):
+        if line.peak_bytes:
+            subject = "this line holds" if line.source else "the arguments and constants hold"
+            message = f"{subject} {format_bytes(line.peak_bytes)} at the peak"
+            fix = _HOLD_LESS["temporary" if line.source else "argument"]
+            name = f"{'a line' if line.source else 'no line'} with {line.peak_bytes} bytes"
+            held.append((name, line.peak_bytes, Culprit(message, line.source, fix)))
+    return held
+
+
+def slow_lines(estimate: Estimate) -> list[tuple[str, float, Culprit]]:
+    """The same as `holders`, for the estimated time."""
+    slow = []
+    for line in sorted(estimate.lines, key=lambda line: -line.seconds):
+        if line.seconds > 0:
+            time = f"{line.seconds:.3g} s"
+            fix = "split its work over more devices" + ", or make it send less" * bool(
+                line.wire_bytes
+            )
+            culprit = Culprit(f"this line takes an estimated {time}", line.source, fix)
+            slow.append((f"a line of {time}", line.seconds, culprit))
+    return slow
+
+
+def _often(count: int | None) -> str:
+    if count is None:
+        return "as often as the data decides"
+    return f"{'once' if count == 1 else plural(count, 'time')} a call"
+
+
+def _finding_at(
+    costs: Costs, source: Source | None, codes: Collection[str], notes: bool = True, about: str = ""
+) -> Finding | None:
+    found = [
+        finding
+        for finding in costs.findings
+        if source and finding.source == source and finding.code in codes
+        if notes or finding.severity != "note"
+    ]
+    return max(found, key=lambda finding: f"`{about}`" in finding.message, default=None)
+
+
+def _advised(message: str, source: Source | None, finding: Finding | None, fix: str) -> Culprit:
+    if finding is None:
+        return Culprit(message, source, fix)
+    return Culprit(message, source, finding.fix, finding.details)

@@ -1,0 +1,111 @@
+"""What grew between two results."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from meshwright.gates import culprits
+from meshwright.gates.culprits import Culprit
+from meshwright.gates.profile import Figure, Profile, Snapshot, Unit
+from meshwright.gates.tolerance import Tolerance
+from meshwright.model.errors import MeshwrightError
+
+Outcome = Literal["regression", "tolerated", "better"]
+_EXACT = Tolerance()
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A figure that differs. None is unknown. `culprits` are behind its growth, largest first."""
+
+    name: str
+    unit: Unit
+    old: float | None
+    new: float | None
+    outcome: Outcome
+    culprits: tuple[Culprit, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    """`notes` say what makes the comparison less than it seems."""
+
+    function: str
+    target: str
+    tolerance: Tolerance
+    changes: tuple[Change, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def regressions(self) -> tuple[Change, ...]:
+        return tuple(change for change in self.changes if change.outcome == "regression")
+
+
+def compare(old: Snapshot, profile: Profile, tolerance: Tolerance) -> Diff:
+    new = profile.snapshot
+    if old.analysis != new.analysis:
+        raise MeshwrightError(
+            f"the old result comes from {old.analysis} and the new from {new.analysis}, "
+            "whose figures cannot be compared",
+            "save both with the same command",
+        )
+    before, after = ({(f.name, f.unit): f for f in each.figures} for each in (old, new))
+    changes = list(_donations(old, profile))
+    for name, unit in after | before:
+        absent = Figure(name, unit, 0, {})
+        was, now = before.get((name, unit), absent), after.get((name, unit), absent)
+        if outcome := _judge(was, now, tolerance, _bytes_each(now, after)):
+            causes = tuple(_causes(was, now, profile)) if outcome == "regression" else ()
+            changes.append(Change(name, unit, was.value, now.value, outcome, causes))
+    return Diff(new.function, new.target, tolerance, tuple(changes), tuple(_notes(old, new)))
+
+
+def _judge(
+    old: Figure, new: Figure, tolerance: Tolerance, bytes_each: float | None
+) -> Outcome | None:
+    if old.value is None or new.value is None:
+        return None if old.value is None else "regression"
+    if not _EXACT.allows(new.value, old.value, None):
+        return "better"
+    if _EXACT.allows(old.value, new.value, None):
+        return None
+    excused = new.unit != "count" and tolerance.allows(old.value, new.value, bytes_each)
+    return "tolerated" if excused else "regression"
+
+
+def _bytes_each(figure: Figure, figures: dict[tuple[str, Unit], Figure]) -> float | None:
+    if figure.unit == "runs" and figure.value and (sent := figures.get((figure.name, "bytes"))):
+        return (sent.value or 0) / figure.value
+    return 1 if figure.unit == "bytes" else None
+
+
+def _causes(old: Figure, new: Figure, profile: Profile) -> Iterator[Culprit]:
+    growth = {part: amount - old.parts.get(part, 0) for part, amount in new.parts.items()}
+    for part in sorted((part for part in growth if growth[part] > 0), key=lambda p: -growth[p]):
+        alike = profile.causes.get((new.name, new.unit, part), [])
+        unsure = part in old.parts and len({culprit.source for culprit in alike}) > 1
+        doubt = ("other lines do the same, and which of them is new cannot be told",) * unsure
+        for culprit in alike:
+            yield Culprit(culprit.message, culprit.source, culprit.fix, culprit.details + doubt)
+
+
+def _donations(old: Snapshot, profile: Profile) -> Iterator[Change]:
+    """An argument that is no longer updated in place is a regression, however small it is."""
+    now = profile.snapshot.in_place
+    lost = [path for path, reused in old.in_place.items() if reused and now.get(path) is False]
+    if lost:
+        report = profile.report
+        causes = tuple(culprits.of_argument(report, path) for path in lost) if report else ()
+        yield Change("donations lost", "count", 0, len(lost), "regression", causes)
+
+
+def _notes(old: Snapshot, new: Snapshot) -> Iterator[str]:
+    for what in ("function", "target", "mesh", "compiler"):
+        if (was := getattr(old, what)) != (now := getattr(new, what)):
+            yield f"the {what} was {was or 'none'}, and is now {now or 'none'}"
+    if not new.complete:
+        yield "the new check stopped early, so it may have more errors"
+    if any(figure.unit == "bytes a run" for figure in new.figures):
+        yield "data decides how often some copies or collectives run, so one run is compared"
+    for name in dict.fromkeys(f.name for f in old.figures if f.value is None):
+        yield f"the old figure for {name} is unknown, so it is not compared"

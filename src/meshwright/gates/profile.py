@@ -1,0 +1,146 @@
+"""A result reduced to figures that mention no file or line, so that moving code changes none."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from meshwright.checker.results import Estimate
+from meshwright.explainer.report import Report
+from meshwright.gates import culprits
+from meshwright.gates.claims import report_arguments
+from meshwright.gates.culprits import Culprit
+from meshwright.gates.results import Costs, costs_of, findings_of
+from meshwright.model import saved
+from meshwright.model.finding import Finding
+
+FORMAT = saved.Format("meshwright-snapshot", version=1)
+
+#: "bytes a run" is for events whose number of runs depends on data.
+Unit = Literal["bytes", "bytes a run", "runs", "flops", "seconds", "count"]
+#: Something that adds to a figure: its name, its amount and its cause.
+Part = tuple[str, float, Culprit]
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    """One measure of a call. `value` is None where it is unknown. `parts` show what it is of."""
+
+    name: str
+    unit: Unit
+    value: float | None
+    parts: dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The figures of one result. `in_place` says of each argument whether a result reuses it."""
+
+    analysis: Literal["explain", "check", "estimate"]
+    function: str
+    target: str
+    compiler: str
+    mesh: dict[str, int]
+    complete: bool
+    in_place: dict[str, bool]
+    figures: tuple[Figure, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """A snapshot with what it leaves out: the causes of each figure's parts, and the report."""
+
+    snapshot: Snapshot
+    causes: dict[tuple[str, Unit, str], list[Culprit]] = field(default_factory=dict)
+    report: Report | None = None
+
+
+def profile_of(result: Any) -> Profile:
+    costs = costs_of(result)
+    measured = [*(_costs(costs) if costs else ()), *_findings(findings_of(result))]
+    figures, causes = [], defaultdict(list)
+    for name, unit, value, parts in measured:
+        amounts: dict[str, float] = Counter()  # type: ignore[assignment]
+        for part, amount, culprit in parts:
+            amounts[part] += amount
+            causes[name, unit, part].append(culprit)
+        figures.append(Figure(name, unit, value, dict(sorted(amounts.items()))))
+    report = costs if isinstance(costs, Report) else None
+    snapshot = Snapshot(
+        analysis="explain" if report else "estimate" if costs else "check",
+        function=(costs or result).function,
+        target=costs.target if costs else "",
+        compiler=report.compiler if report else "",
+        mesh=dict(costs.mesh) if costs else {},
+        complete=True if costs else result.complete,
+        in_place=report_arguments(report) if report else {},
+        figures=tuple(figures),
+    )
+    return Profile(snapshot, dict(causes), report)
+
+
+_Measured = tuple[str, Unit, float | None, list[Part]]
+
+
+def _costs(costs: Costs) -> Iterator[_Measured]:
+    exchanges = []
+    for collective in costs.collectives:
+        name = culprits.exchange_name(collective.kind, collective.axes)
+        part = f"{collective.shape} {collective.phase or ''}".strip()
+        culprit = culprits.of_collective(costs, collective)
+        exchanges += _repeated(name, part, collective.wire_bytes, collective.count, culprit)
+        if collective.count is not None:
+            exchanges.append((name, "runs", (part, collective.count, culprit)))
+    yield from _summed(exchanges)
+    if isinstance(costs, Estimate):
+        yield "results in new buffers", "bytes", costs.output_bytes, []
+        yield "estimated time", "seconds", costs.seconds, list(culprits.slow_lines(costs))
+    else:
+        yield from _summed(_buffers(costs))
+    yield "memory at the peak", "bytes", costs.peak_bytes, list(culprits.holders(costs))
+    yield "arithmetic", "flops", costs.flops, []
+
+
+def _buffers(report: Report) -> Iterator[tuple[str, Unit, Part]]:
+    for copy in report.copies:
+        part, culprit = f"{copy.shape} {copy.reason}", culprits.of_copy(report, copy)
+        yield from _repeated("copies", part, copy.bytes, copy.count, culprit)
+    for lost in report.unused_donations:
+        culprit = culprits.of_argument(report, lost.path)
+        yield "donated but not reused", "bytes", (lost.path, lost.bytes, culprit)
+    for output in report.outputs:
+        if output.buffer == "new":
+            culprit = culprits.of_new_result(report, output.path, output.bytes)
+            yield (
+                "results in new buffers",
+                "bytes",
+                (output.shape or output.path, output.bytes, culprit),
+            )
+
+
+def _repeated(
+    name: str, part: str, size: int, count: int | None, culprit: Culprit
+) -> list[tuple[str, Unit, Part]]:
+    if count is None:
+        return [(name, "bytes a run", (part, size, culprit))]
+    return [(name, "bytes", (part, size * count, culprit))]
+
+
+def _findings(findings: Iterable[Finding]) -> Iterator[_Measured]:
+    """A warning counts by its cost, since cutting a line in two also cuts its warning in two."""
+    entries: list[tuple[str, Unit, Part]] = []
+    for finding in findings:
+        name, culprit = f"{finding.severity}[{finding.code}]", culprits.of_finding(finding)
+        if finding.severity == "warning" and (cost := finding.cost_bytes):
+            entries.append((name, "bytes", (f"one of {cost} bytes", cost, culprit)))
+        elif finding.severity != "note":
+            entries.append((name, "count", (finding.message, 1, culprit)))
+    return _summed(entries)
+
+
+def _summed(entries: Iterable[tuple[str, Unit, Part]]) -> Iterator[_Measured]:
+    grouped: dict[tuple[str, Unit], list[Part]] = defaultdict(list)
+    for name, unit, part in entries:
+        grouped[name, unit].append(part)
+    for (name, unit), parts in sorted(grouped.items(), key=lambda item: item[0]):
+        yield name, unit, sum(amount for _, amount, _ in parts), parts

@@ -1,0 +1,36 @@
+"""One view of every kind of result: a report, a check's result, an estimate or a plan."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from meshwright.checker.results import CheckResult, Estimate
+from meshwright.explainer.report import Buffer, Report
+from meshwright.model.finding import Finding
+
+Costs = Report | Estimate
+
+
+def costs_of(result: Any) -> Costs | None:
+    """The part of a result that has collectives and memory, which for a plan is its estimate."""
+    found = getattr(result, "estimate", result)
+    return found if isinstance(found, Costs) else None
+
+
+def is_result(value: Any) -> bool:
+    return isinstance(value, CheckResult) or costs_of(value) is not None
+
+
+def findings_of(result: Any) -> tuple[Finding, ...]:
+    costs = costs_of(result)
+    inner = costs.findings if costs and costs is not result else ()
+    return (*result.findings, *(finding for finding in inner if finding not in result.findings))
+
+
+def buffers_of(report: Report) -> tuple[Buffer, ...]:
+    return report.memory.buffers if report.memory else ()
+
+
+def files_of(result: Any) -> Iterator[str]:
+    """The source files that a result speaks of."""
+    parts = (*findings_of(result), *(costs_of(result) or result).lines)
+    return iter(dict.fromkeys(part.source.file for part in parts if part.source))

@@ -1,0 +1,153 @@
+"""`[tool.meshwright]` in `pyproject.toml`."""
+
+import codecs
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from meshwright.gates.codes import parse_code
+from meshwright.gates.spelling import one_or_many, unknown
+from meshwright.gates.tolerance import Tolerance, parse_tolerance
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.saved import read_bytes
+from meshwright.model.units import parse_bytes
+
+T = TypeVar("T")
+BUDGETS = ("peak_bytes", "wire_bytes", "copy_bytes", "seconds")
+_KEYS = ("ignore", "tolerance", "budgets")
+_TIME = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(s|ms|us|)")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """`budgets` hold for every function, unless `by_function` has another under its name."""
+
+    file: Path | None = None
+    ignore: frozenset[str] = frozenset()
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    budgets: Mapping[str, float] = field(default_factory=dict)
+    by_function: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    def budgets_for(self, function: str) -> dict[str, float]:
+        return {**self.budgets, **self.by_function.get(function, {})}
+
+
+def find_settings(*starts: str | os.PathLike[str]) -> Settings:
+    """The nearest settings at or above each of `starts` in turn, and then the working folder.
+
+    A search ends at the root of a repository.
+    """
+    for start in (*starts, os.getcwd()):
+        place = Path(os.path.abspath(start))
+        for folder in (place, *place.parents):
+            file = folder / "pyproject.toml"
+            if os.path.isfile(file) and (table := _table(file)) is not None:
+                return _settings(table, file)
+            if os.path.exists(folder / ".git"):
+                break
+    return Settings()
+
+
+def load_settings(path: str | os.PathLike[str]) -> Settings:
+    table = _table(Path(path))
+    if table is None:
+        raise MeshwrightError(f"{path} has no [tool.meshwright]", "put the settings under it")
+    return _settings(table, Path(path))
+
+
+def _table(file: Path) -> Any:
+    data = read_bytes(file)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise MeshwrightError(f"{file} is not UTF-8: {error}", "save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise MeshwrightError(f"{file} is not valid TOML: {error}", "mend that line") from None
+    tools = document.get("tool")
+    tools = tools if isinstance(tools, dict) else {}
+    if "meshwright" not in tools:
+        strays = [f"tool.{name}" for name in tools if _is_near(name)]
+        strays += [name for name in document if _is_near(name)]
+        others = document.get("tools")
+        strays += ["tools.meshwright"] * (isinstance(others, dict) and "meshwright" in others)
+        if strays:
+            raise MeshwrightError(
+                f"unknown table [{strays[0]}] in {file}", "did you mean [tool.meshwright]?"
+            )
+    return tools.get("meshwright")
+
+
+def _is_near(name: str) -> bool:
+    return bool(difflib.get_close_matches(name.lower(), ["meshwright"], cutoff=0.85))
+
+
+def _settings(table: Any, file: Path) -> Settings:
+    where = f"[tool.meshwright] of {file}"
+    for key in _as_table(table, where):
+        if key.lower().replace("-", "_") in BUDGETS:
+            raise MeshwrightError(
+                f"{key} is a budget, but stands in {where}",
+                "move it under [tool.meshwright.budgets]",
+            )
+    given = _keyed(table, _KEYS, where)
+    codes = one_or_many(given.get("ignore"), f"ignore in {where}")
+    where_budgets = f"[tool.meshwright.budgets] of {file}"
+    budgets = _as_table(given.get("budgets", {}), where_budgets)
+    named = {name: inner for name, inner in budgets.items() if isinstance(inner, dict)}
+    return Settings(
+        file=file,
+        ignore=frozenset(parse_code(code, where) for code in codes),
+        tolerance=_value(parse_tolerance, given.get("tolerance", 0), "tolerance", where),
+        budgets=_budgets({k: v for k, v in budgets.items() if k not in named}, where_budgets),
+        by_function={
+            name: _budgets(inner, f"[tool.meshwright.budgets.{name}] of {file}")
+            for name, inner in named.items()
+        },
+    )
+
+
+def _as_table(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise MeshwrightError(f"{where} cannot be {value!r:.60}", "make it a table of keys")
+    return value
+
+
+def _keyed(table: dict[str, Any], known: Collection[str], where: str) -> dict[str, Any]:
+    """`table` under the usual spelling of its keys."""
+    found: dict[str, Any] = {}
+    for typed, value in table.items():
+        key = typed.lower().replace("-", "_")
+        if key not in known:
+            raise unknown("key", typed, known, where)
+        if key in found:
+            raise MeshwrightError(f"{key} is given twice in {where}", "keep one")
+        found[key] = value
+    return found
+
+
+def _budgets(table: dict[str, Any], where: str) -> dict[str, float]:
+    return {
+        key: _value(_parse_seconds if key == "seconds" else parse_bytes, value, key, where)
+        for key, value in _keyed(table, BUDGETS, where).items()
+    }
+
+
+def _value(parse: Callable[[Any], T], value: Any, key: str, where: str) -> T:
+    try:
+        return parse(value)
+    except MeshwrightError as error:
+        raise MeshwrightError(f"{key} in {where}: {error.message}", error.fix) from None
+
+
+def _parse_seconds(typed: Any) -> float:
+    if isinstance(typed, str) and (found := _TIME.fullmatch(typed.strip().lower())):
+        return float(found[1]) / {"ms": 1e3, "us": 1e6}.get(found[2], 1)
+    if type(typed) in (int, float) and 0 <= typed < 2**64:
+        return float(typed)
+    raise MeshwrightError(f"cannot read {typed!r:.60} as a time", 'write it like 0.25 or "250 ms"')

@@ -1,0 +1,70 @@
+"""Sums over one call, which are unknown where data decides how often something runs."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from meshwright.checker.results import Estimate
+from meshwright.explainer.report import Copy, Report
+from meshwright.gates import culprits
+from meshwright.gates.culprits import Culprit
+from meshwright.gates.results import Costs
+from meshwright.model.collective import Collective
+
+_GUESSED = ("unknown-trips", "unknown-primitive")
+_NOTABLE = 0.1  # of the largest buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    """`parts` are the causes of `known`, largest first. `doubts` add an unknown amount."""
+
+    known: float
+    parts: tuple[Culprit, ...]
+    doubts: tuple[Culprit, ...] = ()
+
+
+def sent(costs: Costs, collectives: Iterable[Collective]) -> Total:
+    return _over(costs, collectives, lambda collective: collective.wire_bytes)
+
+
+def runs(costs: Costs, collectives: Iterable[Collective]) -> Total:
+    return _over(costs, collectives, lambda _: 1)
+
+
+def copied(report: Report, copies: Iterable[Copy]) -> Total:
+    return _sum((copy.bytes, copy.count, culprits.of_copy(report, copy)) for copy in copies)
+
+
+def peak(costs: Costs) -> Total:
+    if costs.peak_bytes is None:
+        fix = "explain the program itself, or a dump with its buffer assignment"
+        return Total(0, (), (Culprit("this dump does not describe its memory", None, fix),))
+    held = culprits.holders(costs)
+    large = (culprit for _, size, culprit in held if size >= _NOTABLE * held[0][1])
+    return Total(costs.peak_bytes, tuple(large))
+
+
+def seconds(estimate: Estimate) -> Total:
+    return Total(
+        estimate.seconds,
+        tuple(culprit for _, _, culprit in culprits.slow_lines(estimate)),
+        tuple(culprits.of_finding(f) for f in estimate.findings if f.code in _GUESSED),
+    )
+
+
+def _over(
+    costs: Costs, collectives: Iterable[Collective], amount: Callable[[Collective], int]
+) -> Total:
+    ordered = sorted(collectives, key=lambda collective: -collective.wire_bytes)
+    return _sum((amount(c), c.count, culprits.of_collective(costs, c)) for c in ordered)
+
+
+def _sum(events: Iterable[tuple[int, int | None, Culprit]]) -> Total:
+    known, doubts = [], []
+    for amount, count, culprit in events:
+        if count is None:
+            doubts.append(culprit)
+        else:
+            known.append((amount * count, culprit))
+    known.sort(key=lambda pair: -pair[0])
+    return Total(sum(a for a, _ in known), tuple(culprit for _, culprit in known), tuple(doubts))

@@ -1,0 +1,64 @@
+"""What changed between two results, and the lines behind each regression."""
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from meshwright.gates.diff import Change, Diff
+from meshwright.gates.profile import Unit
+from meshwright.model.units import format_bytes, plural
+from meshwright.render.gates import culprit_views
+from meshwright.render.terminal import hanging, table
+from meshwright.render.words import format_flops, format_seconds
+
+_STYLES = {"regression": "bold red", "tolerated": "yellow", "better": "green"}
+_MOST_FOR_A_FIGURE = 3
+
+
+def view(diff: Diff) -> Group:
+    subject = f"`{diff.function}`" + (f" on {diff.target}" if diff.target else "")
+    count = len(diff.regressions)
+    verdict = plural(count, "regression") if count else "no regression"
+    beyond = f" beyond a tolerance of {diff.tolerance}" if str(diff.tolerance) != "0" else ""
+    same = "" if diff.changes else ", and no figure changed"
+    parts: list[RenderableType] = [
+        Text(f"{subject}: {verdict}{beyond}{same}", "bold red" if count else "bold green"),
+        *(hanging(Text("note: ", "bold cyan"), note) for note in diff.notes),
+    ]
+    changes = sorted(diff.changes, key=lambda change: list(_STYLES).index(change.outcome))
+    parts += table("", ["~figure", ">old", ">new", ">change", ""], changes, _row)
+    # One fault shows in several figures. Each line is shown for the first of them only.
+    shown: set[object] = set()
+    for change in diff.regressions:
+        fresh = [c for c in change.culprits if (c.source or c.message) not in shown]
+        shown.update(culprit.source or culprit.message for culprit in fresh)
+        parts += culprit_views(fresh, _MOST_FOR_A_FIGURE)
+    return Group(*parts)
+
+
+def _row(change: Change) -> list[Text | str]:
+    old, new = change.old, change.new
+    if old is None or new is None:
+        growth = "?"
+    elif not old or not new:
+        growth = "gone" if old else "new"
+    else:
+        share = (new - old) / old
+        growth = f"{share:+,.1%}" if abs(share) >= 5e-4 else "a little"
+    name = f"{change.name}, each run" if change.unit == "bytes a run" else change.name
+    outcome = Text(change.outcome, _STYLES[change.outcome])
+    return [name, _amount(old, change.unit), _amount(new, change.unit), growth, outcome]
+
+
+def _amount(value: float | None, unit: Unit) -> str:
+    if value is None:
+        return "unknown"
+    match unit:
+        case "bytes" | "bytes a run":
+            return format_bytes(value)
+        case "seconds":
+            return format_seconds(value)
+        case "flops":
+            return format_flops(value)
+        case "runs":
+            return plural(round(value), "run")
+    return f"{value:,.0f}"
