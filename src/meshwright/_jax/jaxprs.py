@@ -21,6 +21,13 @@ Literal, ShapedArray, valid_jaxtype = core.Literal, core.ShapedArray, core.valid
 #: Not a `ValueError`, but JAX raises those for sharding errors too.
 ShardingTypeError = core.ShardingTypeError
 
+#: An equation: its index, after the index and the parameter (or branch) of each one around it.
+Site = tuple[int | str, ...]
+#: A position among an equation's inputs or outputs.
+Slot = tuple[Site, int]
+#: In place of an index, the jaxpr's own edge: it writes the inputs and reads the outputs.
+EDGE = -1
+
 
 @dataclass(frozen=True, slots=True)
 class Signature:

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright._jax import jaxprs, stages
 from meshwright.checker.failures import cannot_trace
-from meshwright.checker.memory import memory_of
+from meshwright.checker.memory import Memory, memory_of
 from meshwright.checker.partition import Step, argument_behind, as_collective, partition
 from meshwright.checker.results import Bound, Estimate, LineCost
 from meshwright.checker.timing import repeats, timings
@@ -37,7 +37,7 @@ def estimate(fn: Callable[..., Any], target: str | Target | None = None) -> Call
     The mesh may have Auto, Explicit and Manual axes. `target` is a name, a `Target` built on a
     `Chip` of your own, or None for the arguments' devices (simulated CPUs for an abstract mesh).
     """
-    asked = None if target is None else _plausible(parse_target(target))
+    asked = None if target is None else plausible(parse_target(target))
 
     def priced(*args: Any, **kwargs: Any) -> Estimate:
         return stages.with_program(fn, args, kwargs, lambda call: estimate_program(call, asked))
@@ -60,7 +60,12 @@ def price(graph: Graph, target: Target, name: str) -> Estimate:
     rules = Rules()
     layouts = propagate(graph, rules)
     steps = partition(graph, rules, layouts, scatters=target.chip.platform != "cpu")
-    memory = memory_of(graph, steps, layouts)
+    return summed_up(graph, steps, memory_of(graph, steps, layouts), target, name)
+
+
+def summed_up(
+    graph: Graph, steps: Sequence[Step], memory: Memory, target: Target, name: str
+) -> Estimate:
     timed = timings(graph, steps, memory.traffic, Topology(target, graph.sizes))
     counted = repeats(steps, timed)
     weights = [counted[step.op.region] for step in steps]
@@ -90,8 +95,7 @@ def price(graph: Graph, target: Target, name: str) -> Estimate:
         "arithmetic": arithmetic,
         "communication": blocking + hideable - hidden,
     }
-    peak = memory.argument_bytes + memory.output_bytes + memory.temporary_bytes
-    capacity = target.chip.memory_bytes
+    peak, capacity = memory.peak_bytes, target.chip.memory_bytes
     result = Estimate(
         function=name,
         target=str(target),
@@ -127,7 +131,7 @@ def _collectives(steps: Sequence[Step]) -> tuple[Collective, ...]:
     return tuple(sorted(found, key=lambda c: -c.wire_bytes * (1 if c.count is None else c.count)))
 
 
-def _plausible(target: Target) -> Target:
+def plausible(target: Target) -> Target:
     """A user's own chip must have figures that can be divided by."""
     chip = target.chip
     for field in ("flops", "memory_bandwidth", "link_bandwidth", "per_host", "network_bandwidth"):

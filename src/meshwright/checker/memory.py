@@ -6,7 +6,7 @@ are written in place, and operations run in the order that they were traced.
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from meshwright.checker.partition import Step
 from meshwright.graph.nodes import Graph, Op, Region, Value
@@ -16,34 +16,56 @@ _FUSIBLE = ("view", "elementwise", "copy")
 _COSTLY = frozenset({"exp", "log", "log1p", "tanh", "logistic", "erf", "pow", "random_bits"})
 _IN_PLACE_READS = frozenset({"transpose", "scan_slice", "dynamic_slice"})
 _BOUNDARIES = frozenset({"optimization_barrier", "loop_test"})
+#: Keeping a key or a row of means, to remake a large array from, costs next to nothing.
+_NEGLIGIBLE = 1 / 16
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory that is in use from step `born` to step `dies`. `op` is None for an input."""
+    """Memory for `value` that is in use from step `born` to step `dies`.
 
+    `op` is None for an input. `reads` are the steps that use it. Where cheap operations made it,
+    `made_from` has the buffers that they read.
+    """
+
+    value: Value
     bytes: int
     op: Op | None
     born: int
     dies: int
     writable: bool = True
+    reads: list[int] = field(default_factory=list)
+    made_from: "list[Buffer] | None" = None
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Bytes per device. `traffic` is per step, and `at_peak` are the temporaries then alive."""
+    """Bytes per device. `traffic` is per step. `at_peak` are the `temporaries` alive at `peak`.
+
+    `fresh` are the results that reuse no donated argument.
+    """
 
     argument_bytes: int
     output_bytes: int
     at_peak: list[Buffer]
     traffic: list[int]
+    temporaries: list[Buffer]
+    fresh: list[Value]
+    peak: int
 
     @property
     def temporary_bytes(self) -> int:
         return sum(buffer.bytes for buffer in self.at_peak)
 
+    @property
+    def peak_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes + self.temporary_bytes
 
-def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layout]) -> Memory:
+
+def memory_of(
+    graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layout], *, recompute: bool = False
+) -> Memory:
+    """With `recompute`, cheap values are made twice, as by a compiler that is short of memory."""
     run = _Simulation(graph, steps, layouts)
     traffic = [run.execute(index, step) for index, step in enumerate(steps)]
     indices = {step.op: index for index, step in enumerate(steps)}
@@ -54,14 +76,16 @@ def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layou
                 moved, traffic[index] = traffic[index], 0
                 traffic[maker] += moved
     spare = [(v.type.dtype, run.size(v)) for v in graph.donated]
-    output_bytes = 0
+    fresh = []
     for value in graph.results:
         if (value.type.dtype, run.size(value)) in spare:
             spare.remove((value.type.dtype, run.size(value)))
         else:
-            output_bytes += run.size(value)
+            fresh.append(value)
     outputs = {buffer for value in graph.results for buffer in run.held.get(value, ())}
     temporaries = [b for b in run.buffers if b.op is not None and b not in outputs]
+    if recompute:
+        temporaries = [part for buffer in temporaries for part in _without_idling(buffer)]
     changes = [0] * (len(steps) + 2)
     for buffer in temporaries:
         changes[buffer.born] += buffer.bytes
@@ -70,10 +94,25 @@ def memory_of(graph: Graph, steps: Sequence[Step], layouts: Mapping[Value, Layou
     peak = levels.index(max(levels))
     return Memory(
         sum(map(run.size, graph.arguments + graph.constants)),
-        output_bytes,
+        sum(map(run.size, fresh)),
         [buffer for buffer in temporaries if buffer.born <= peak <= buffer.dies],
         traffic,
+        temporaries,
+        fresh,
+        peak,
     )
+
+
+def _without_idling(buffer: Buffer) -> list[Buffer]:
+    """`buffer`, less its longest wait, if what it was made from is still there afterwards."""
+    if buffer.made_from is None or not buffer.reads:
+        return [buffer]
+    waits = itertools.pairwise(sorted([buffer.born, *buffer.reads]))
+    start, end = max(waits, key=lambda wait: wait[1] - wait[0])
+    gone = sum(source.bytes for source in buffer.made_from if source.dies < end)
+    if end - start < 2 or gone > buffer.bytes * _NEGLIGIBLE:
+        return [buffer]
+    return [replace(buffer, dies=start), replace(buffer, born=end)]
 
 
 class _Simulation:
@@ -106,7 +145,8 @@ class _Simulation:
                     readers.append((index, step, position))
         donated = set(graph.donated)
         for value in graph.arguments + graph.constants:
-            self.store(value, Buffer(self.size(value), None, -1, len(steps), value in donated))
+            buffer = Buffer(value, self.size(value), None, -1, len(steps), value in donated)
+            self.store(value, buffer)
 
     def is_view(self, step: Step) -> bool:
         """Whether a step gives its operands new names. A transpose is folded into a layout."""
@@ -122,8 +162,8 @@ class _Simulation:
     def size(self, value: Value) -> int:
         return value.type.bytes(self.layouts[value], self.sizes)
 
-    def allocate(self, size: int, op: Op, born: int, dies: int) -> Buffer:
-        self.buffers.append(Buffer(size, op, born, dies))
+    def allocate(self, value: Value, size: int, op: Op, born: int, dies: int) -> Buffer:
+        self.buffers.append(Buffer(value, size, op, born, dies))
         return self.buffers[-1]
 
     def store(self, value: Value, buffer: Buffer) -> None:
@@ -136,7 +176,8 @@ class _Simulation:
         inputs = [self.fetch(index, step, position) for position in range(len(op.operands))]
         sources = {buffer: size for held in inputs for buffer, size in held.items()}
         local = not any(step.run.after) and not step.run.placement.moves
-        if family in _FUSIBLE and local and not any(value in self.ties for value in op.results):
+        cheap = family in _FUSIBLE and local and not any(value in self.ties for value in op.results)
+        if cheap:
             if family == "copy":  # a slice reads only what it keeps
                 most = sum(map(self.size, op.results))
                 sources = {buffer: min(size, most) for buffer, size in sources.items()}
@@ -151,6 +192,8 @@ class _Simulation:
         written = 0
         for position, value in enumerate(op.results):
             written += self.write(index, step, position, value, inputs)
+            if cheap:
+                self.buffers[-1].made_from = list(sources)
         for buffer in sources:
             self.keep(buffer, index, op.region)
         if family == "update" and op.name != "scan_stack":
@@ -167,7 +210,7 @@ class _Simulation:
         layout = step.run.placement.operands[position]
         if any(fetched is value for fetched, _ in step.fetches):
             size = value.type.bytes(layout, self.sizes)
-            self.copies[value, layout] = self.allocate(size, step.op, index, index)
+            self.copies[value, layout] = self.allocate(value, size, step.op, index, index)
             for buffer in held:
                 self.keep(buffer, index, step.op.region)
         copy = self.copies[value, layout]
@@ -205,9 +248,9 @@ class _Simulation:
         op, size = step.op, self.size(value)
         if step.run.after[position]:
             before = value.type.bytes(step.run.placement.results[position], self.sizes)
-            self.allocate(before if before != size else 0, op, index, index)
+            self.allocate(value, before if before != size else 0, op, index, index)
         if op.name == "scan_stack":
-            self.store(value, self.allocate(size, op, *self.spans[op.region]))
+            self.store(value, self.allocate(value, size, op, *self.spans[op.region]))
             return self.size(op.operands[0])
         twin = next((member for member in self.ties.get(value, ()) if member in self.stored), None)
         if twin is not None:
@@ -218,7 +261,7 @@ class _Simulation:
         if (step.rule.family == "update" or value in self.ties) and self.is_spent(op, inputs[0]):
             self.store(value, *inputs[0])
             return 0
-        self.store(value, self.allocate(size, op, index, index))
+        self.store(value, self.allocate(value, size, op, index, index))
         return size
 
     def is_spent(self, op: Op, held: Mapping[Buffer, int]) -> bool:
@@ -239,4 +282,6 @@ class _Simulation:
             start, end = self.spans[around]
             if around.kind == "loop" and buffer.born < start:
                 index = end
+                buffer.made_from = None
+        buffer.reads.append(index)
         buffer.dies = max(buffer.dies, index)

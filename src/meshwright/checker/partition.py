@@ -7,7 +7,7 @@ from typing import Any
 from meshwright.graph.nodes import Graph, Op, Region, Value
 from meshwright.model.collective import Collective
 from meshwright.model.layout import Layout
-from meshwright.rules.placement import Execution, execution
+from meshwright.rules.placement import Execution, Placement, execution
 from meshwright.rules.propagation import made_on_the_spot
 from meshwright.rules.resharding import Move
 from meshwright.rules.rule import Rule
@@ -16,6 +16,7 @@ from meshwright.rules.table import Rules
 _SAME_DATA = frozenset(
     {"convert_element_type", "transpose", "reshape", "squeeze", "scan_slice", "reshard"}
     | {"sharding_constraint", "optimization_barrier", "manual_enter", "pvary", "copy", "name"}
+    | {"region_input"}
 )
 
 
@@ -44,9 +45,17 @@ class Step:
 
 
 def partition(
-    graph: Graph, rules: Rules, layouts: Mapping[Value, Layout], *, scatters: bool = True
+    graph: Graph,
+    rules: Rules,
+    layouts: Mapping[Value, Layout],
+    *,
+    scatters: bool = True,
+    chosen: Mapping[Op, Placement] | None = None,
 ) -> list[Step]:
-    """One step for each operation. Values that `layouts` lacks have those of their types."""
+    """One step for each operation. Values that `layouts` lacks have those of their types.
+
+    An operation runs as `chosen` says, or else as XLA would have it.
+    """
     sizes, free = graph.sizes, made_on_the_spot(graph, rules)
     runs: dict[Any, Execution] = {}
     fetched: set[tuple[Value, Layout, Region]] = set()
@@ -56,9 +65,10 @@ def partition(
         operands = [None if v in free else layouts.get(v, v.type.layout) for v in op.operands]
         results = [layouts.get(v, v.type.layout) for v in op.results]
         types = ((v.type.text, v.manual) for v in op.operands + op.results)
-        key = rule, *operands, *results, *types
+        way = chosen.get(op) if chosen else None
+        key = rule, id(way), *operands, *results, *types
         if key not in runs:
-            runs[key] = execution(op, rule, operands, results, sizes, scatters=scatters)
+            runs[key] = execution(op, rule, operands, results, sizes, scatters=scatters, chosen=way)
         run, fetches = runs[key], []
         for value, layout, moves in zip(
             op.operands, run.placement.operands, run.before, strict=True
@@ -83,7 +93,7 @@ def _merge_sums(steps: list[Step], graph: Graph) -> None:
             owed[op.results[0]] = index
         elif len(sums) != len(op.operands) or any(step.run.before) or not sums:
             continue
-        elif op.name in ("transpose", "reshape"):
+        elif op.name in ("transpose", "reshape", "sharding_constraint"):
             owed[op.results[0]] = owed[op.operands[0]]
         elif op.name in ("add", "add_any", "sub") and origins[0] != origins[1]:
             sent = [[move[:4] for move in each.run.after[0]] for each in sums]

@@ -1,10 +1,11 @@
 """How long each step takes, how often it runs, and which collectives hide behind compute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from meshwright.checker.partition import Step
-from meshwright.graph.nodes import Graph, Region, Value
+from meshwright.graph.nodes import Graph, Op, Region, Value
+from meshwright.hardware.chips import Chip
 from meshwright.hardware.topology import Topology
 
 
@@ -30,24 +31,34 @@ def timings(
     graph: Graph, steps: Sequence[Step], traffic: Sequence[int], topology: Topology
 ) -> list[Timing]:
     chip = topology.target.chip
-    early, awaited = _known_early(graph, steps), _awaited(graph, steps)
+    can_hide = hiding(graph, steps, chip)
     timed = []
     for step, touched in zip(steps, traffic, strict=True):
-        rate = chip.flops
-        if chip.platform == "gpu" and step.op.operands and step.op.operands[0].type.itemsize >= 4:
-            rate /= 2  # TensorFloat-32
-        arithmetic, memory = step.run.placement.flops / rate, touched / chip.memory_bandwidth
+        arithmetic = step.run.placement.flops / arithmetic_rate(step.op, chip)
+        memory = touched / chip.memory_bandwidth
         blocking = hideable = 0.0
         for value, move in step.moves():
             seconds = topology.seconds(move.kind, move.axes, move.result_bytes)
-            slack = value in early or awaited.isdisjoint(step.op.results)
-            if slack and chip.platform != "cpu":
+            if can_hide(value, step.op):
                 hideable += seconds
             else:
                 blocking += seconds
         bound = (arithmetic, 0.0) if arithmetic > memory else (0.0, memory)
         timed.append(Timing(*bound, blocking, hideable))
     return timed
+
+
+def arithmetic_rate(op: Op, chip: Chip) -> float:
+    wide = op.operands and op.operands[0].type.itemsize >= 4
+    return chip.flops / 2 if chip.platform == "gpu" and wide else chip.flops  # TensorFloat-32
+
+
+def hiding(graph: Graph, steps: Sequence[Step], chip: Chip) -> Callable[[Value, Op], bool]:
+    """A test of whether a collective that carries a value to or from an operation is hideable."""
+    if chip.platform == "cpu":
+        return lambda value, op: False
+    early, awaited = _known_early(graph, steps), _awaited(graph, steps)
+    return lambda value, op: value in early or awaited.isdisjoint(op.results)
 
 
 def _known_early(graph: Graph, steps: Sequence[Step]) -> set[Value]:

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 
 from meshwright._jax import jaxprs
 from meshwright._jax.frames import source_of
+from meshwright._jax.jaxprs import Site, Slot
 from meshwright.graph.nodes import Graph, Op, Pin, Region, Type, Value
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import Axes, layout_of, whole
@@ -25,17 +26,29 @@ _CALLS = {
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Place:
-    """What an equation inherits from those around it."""
+    """What an equation inherits from those around it. `site` is None where it cannot be named."""
 
     region: Region
     source: Source | None = None
     scopes: tuple[Any, ...] = ()
     manual: Axes = ()
+    site: Site | None = ()
+
+    def within(self, key: int | str, **changes: Any) -> "_Place":
+        """The place of the jaxpr that this equation holds under `key`."""
+        site = None if self.site is None else (*self.site, key)
+        return dataclasses.replace(self, site=site, **changes)
+
+    def slot(self, position: int) -> Slot | None:
+        return None if self.site is None else (self.site, position)
+
+    def edge(self, position: int) -> Slot | None:
+        return None if self.site is None else ((*self.site, jaxprs.EDGE), position)
 
 
-def flatten(signature: jaxprs.Signature) -> Graph:
+def flatten(signature: jaxprs.Signature, *, region_inputs: bool = False) -> Graph:
     """The graph of everything that was traced, dead code included."""
-    builder = _Builder()
+    builder = _Builder(region_inputs)
     graph, place = builder.graph, _Place(Region("program"))
     for var, path, given, declared, donated in zip(
         signature.jaxpr.jaxpr.invars,
@@ -76,7 +89,8 @@ def type_of(aval: Any) -> Type:
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, region_inputs: bool) -> None:
+        self.region_inputs = region_inputs
         self.graph = Graph()
         self.types: dict[Any, Type] = {}
         self.constants: dict[int, Value] = {}
@@ -114,8 +128,18 @@ class _Builder:
         self.graph.ops.append(op)
         return op
 
-    def step(self, name: str, operand: Value, aval: Any, place: _Place, **params: Any) -> Value:
-        return self.emit(name, [operand], [self.value(aval, place)], place, params).results[0]
+    def step(
+        self,
+        name: str,
+        operand: Value,
+        aval: Any,
+        place: _Place,
+        slots: tuple[Slot | None, Slot | None],
+        **params: Any,
+    ) -> Value:
+        op = self.emit(name, [operand], [self.value(aval, place)], place, params)
+        op.reads, op.writes = slots
+        return op.results[0]
 
     def constrained(
         self, values: Sequence[Value], shardings: Sequence[Any], place: _Place
@@ -155,11 +179,12 @@ class _Builder:
                 for a in atoms
             ]
 
-        for eqn in jaxpr.eqns:
+        for index, eqn in enumerate(jaxpr.eqns):
             info = eqn.source_info
             scopes = (*outer.scopes, info.name_stack) if info.name_stack.stack else outer.scopes
             source = source_of(info.traceback, outer.source)
-            place = _Place(outer.region, source, scopes, outer.manual)
+            site = None if outer.site is None else (*outer.site, index)
+            place = _Place(outer.region, source, scopes, outer.manual, site)
             values.update(
                 zip(eqn.outvars, self.equation(eqn, read(eqn.invars), place), strict=True)
             )
@@ -169,25 +194,29 @@ class _Builder:
         name, params = eqn.primitive.name, eqn.params
         if name == "jit":
             operands = self.constrained(operands, params["in_shardings"], place)
-            results = self.body(params["jaxpr"], operands, place)
+            results = self.body(params["jaxpr"], operands, place.within("jaxpr"))
             return self.constrained(results, params["out_shardings"], place)
         if params.get("differentiated") and params.get("prevent_cse"):
             operands = [self.barrier(value, place) for value in operands]
         if name in _CALLS:
-            callee = params[_CALLS[name]] if _CALLS[name] in params else params["call_jaxpr"]
-            return self.body(callee, operands, place)
+            key = _CALLS[name] if _CALLS[name] in params else "call_jaxpr"
+            return self.body(params[key], operands, place.within(key))
         if name == "custom_linear_solve":
-            return self.body(*jaxprs.linear_solve_call(params, operands), place)
+            solve, own = jaxprs.linear_solve_call(params, operands)
+            return self.body(solve, own, dataclasses.replace(place, site=None))
         if name in _REGIONS:
             return _REGIONS[name](self, eqn, operands, place)
         results = [self.value(var.aval, place) for var in eqn.outvars]
         if name in ("sharding_constraint", "device_put"):
             asked = jaxprs.named_shardings(params.get("devices") or [params["sharding"]])
-            for operand, result, sharding in zip(operands, results, asked, strict=True):
+            for n, (result, sharding) in enumerate(zip(results, asked, strict=True)):
                 result.pin = self.pin(sharding, result)
-                self.emit("sharding_constraint", [operand], [result], place)
+                op = self.emit("sharding_constraint", [operands[n]], [result], place)
+                op.reads = op.writes = place.slot(n)
             return results
-        self.emit(name, operands, results, place, params).has_effects = bool(eqn.effects)
+        op = self.emit(name, operands, results, place, params)
+        op.has_effects = bool(eqn.effects)
+        op.reads = op.writes = place.slot(0)
         return results
 
     def barrier(self, value: Value, place: _Place) -> Value:
@@ -195,63 +224,86 @@ class _Builder:
         hidden = Value(value.type, value.manual)
         return self.emit("optimization_barrier", [value], [hidden], place).results[0]
 
-    def enter(
-        self, initial: Sequence[Value], variables: Sequence[Any], place: _Place
-    ) -> list[Value]:
-        pairs = zip(initial, variables, strict=True)
-        return [self.step("loop_enter", value, var.aval, place) for value, var in pairs]
+    def inputs(self, operands: Sequence[Value], span: range, place: _Place) -> list[Value]:
+        """Operands of a loop or `cond` that are not carried."""
+        values = [operands[n] for n in span]
+        for n, value in enumerate(values if self.region_inputs else ()):
+            if value.shape:
+                values[n] = Value(value.type, value.manual)
+                self.emit("region_input", [value], [values[n]], place).reads = place.slot(span[n])
+        return values
 
-    def leave(self, carries: Sequence[Value], nexts: Sequence[Value], body: _Place) -> list[Value]:
+    def leave(
+        self, carries: Sequence[Value], nexts: Sequence[Value], place: _Place, body: _Place
+    ) -> list[Value]:
         finals = [Value(carry.type, body.manual) for carry in carries]
-        for carry, value, final in zip(carries, nexts, finals, strict=True):
-            self.emit("loop_next", [value], [final], body)
+        for n, (carry, value, final) in enumerate(zip(carries, nexts, finals, strict=True)):
+            op = self.emit("loop_next", [value], [final], body)
+            op.reads, op.writes = body.edge(n), place.slot(n)
             self.graph.ties.append((carry, final))
         return finals
 
     def scan_(self, eqn: Any, operands: list[Value], place: _Place) -> list[Value]:
         closed = eqn.params["jaxpr"]
-        variables = closed.jaxpr.invars
+        avals = [var.aval for var in closed.jaxpr.invars]
         fixed, carried = jaxprs.scan_counts(eqn.params)
-        stacked = fixed + carried
-        carries = self.enter(operands[fixed:stacked], variables[fixed:stacked], place)
+        stacked = range(fixed + carried, len(operands))
         region = Region("loop", place.region, eqn.params["length"], place.source)
-        body = dataclasses.replace(place, region=region)
+        body = place.within("jaxpr", region=region)
+        constants = self.inputs(operands, range(fixed), place)
+        rows = self.inputs(operands, stacked, place)
+        carries = [
+            self.step("loop_enter", operands[n], avals[n], place, (place.slot(n), body.edge(n)))
+            for n in range(fixed, fixed + carried)
+        ]
         slices = [
-            self.step("scan_slice", value, var.aval, body)
-            for value, var in zip(operands[stacked:], variables[stacked:], strict=True)
+            self.step("scan_slice", value, avals[n], body, (None, body.edge(n)))
+            for n, value in zip(stacked, rows, strict=True)
         ]
-        results = self.body(closed, [*operands[:fixed], *carries, *slices], body)
+        results = self.body(closed, [*constants, *carries, *slices], body)
         stacks = [
-            self.step("scan_stack", value, var.aval, body)
-            for value, var in zip(results[carried:], eqn.outvars[carried:], strict=True)
+            self.step("scan_stack", results[n], var.aval, body, (body.edge(n), place.slot(n)))
+            for n, var in enumerate(eqn.outvars[carried:], carried)
         ]
-        return self.leave(carries, results[:carried], body) + stacks
+        return self.leave(carries, results[:carried], place, body) + stacks
 
     def while_(self, eqn: Any, operands: list[Value], place: _Place) -> list[Value]:
         first = eqn.params["cond_nconsts"]
         second = first + eqn.params["body_nconsts"]
-        carries = self.enter(operands[second:], eqn.outvars, place)
         region = Region("loop", place.region, None, place.source)
-        body = dataclasses.replace(place, region=region)
-        (test,) = self.body(eqn.params["cond_jaxpr"], [*operands[:first], *carries], body)
+        body = place.within("body_jaxpr", region=region)
+        constants = self.inputs(operands, range(second), place)
+        carries = [
+            self.step(
+                "loop_enter", operands[n], var.aval, place, (place.slot(n), body.edge(n - first))
+            )
+            for n, var in enumerate(eqn.outvars, second)
+        ]
+        condition = place.within("cond_jaxpr", region=region)
+        (test,) = self.body(eqn.params["cond_jaxpr"], [*constants[:first], *carries], condition)
         self.emit("loop_test", [test], [], body)
-        nexts = self.body(eqn.params["body_jaxpr"], [*operands[first:second], *carries], body)
+        nexts = self.body(eqn.params["body_jaxpr"], [*constants[first:], *carries], body)
         for initial, carry, following in zip(operands[second:], carries, nexts, strict=True):
             if region.trips is None:
                 region.trips = _counted_trips(test, initial, carry, following)
-        return self.leave(carries, nexts, body)
+        return self.leave(carries, nexts, place, body)
 
     def cond_(self, eqn: Any, operands: list[Value], place: _Place) -> list[Value]:
         branches, choice = eqn.params["branches"], object()
         if eqn.params.get("branches_platforms"):  # chosen when lowering; the last is the default
-            return self.body(branches[-1], operands[1:], place)
-        exits = []
-        for branch in branches:
+            return self.body(branches[-1], operands[1:], place.within(len(branches) - 1))
+        shared, exits = self.inputs(operands, range(1, len(operands)), place), []
+        for index, branch in enumerate(branches):
             region = Region("branch", place.region, None, place.source, choice)
-            inside = dataclasses.replace(place, region=region)
+            inside = place.within(index, region=region)
             self.emit("loop_test", operands[:1], [], inside)
-            results = zip(self.body(branch, operands[1:], inside), eqn.outvars, strict=True)
-            exits.append([self.step("branch_exit", v, var.aval, inside) for v, var in results])
+            results = enumerate(zip(self.body(branch, shared, inside), eqn.outvars, strict=True))
+            exits.append(
+                [
+                    self.step("branch_exit", v, var.aval, inside, (inside.edge(n), place.slot(n)))
+                    for n, (v, var) in results
+                ]
+            )
         self.graph.ties += zip(*exits, strict=True)
         return exits[-1]
 
@@ -259,18 +311,20 @@ class _Builder:
         params = eqn.params
         self.meet(params["mesh"])
         taken = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
-        inside = dataclasses.replace(place, manual=(*place.manual, *taken))
+        inside = dataclasses.replace(place, manual=(*place.manual, *taken), site=None)
 
-        def cross(name: str, value: Value, var: Any, spec: Any, where: _Place) -> Value:
-            rank = len(value.shape)
+        def cross(n: int, value: Value, var: Any, spec: Any, entering: bool) -> Value:
+            rank, slot = len(value.shape), place.slot(n)
             split = layout_of(spec, rank) if isinstance(spec, PartitionSpec) else whole(rank)
-            return self.step(name, value, var.aval, where, split=split)
+            if entering:
+                return self.step("manual_enter", value, var.aval, inside, (slot, None), split=split)
+            return self.step("manual_exit", value, var.aval, place, (None, slot), split=split)
 
         entering = zip(operands, params["jaxpr"].invars, params["in_specs"], strict=True)
-        blocks = [cross("manual_enter", *each, inside) for each in entering]
+        blocks = [cross(n, *each, True) for n, each in enumerate(entering)]
         results = self.body(params["jaxpr"], blocks, inside)
         leaving = zip(results, eqn.outvars, params["out_specs"], strict=True)
-        return [cross("manual_exit", *each, place) for each in leaving]
+        return [cross(n, *each, False) for n, each in enumerate(leaving)]
 
 
 _REGIONS = {

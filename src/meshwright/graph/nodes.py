@@ -10,6 +10,7 @@ analysis needs no recursion:
 | `loop_test` | a `while` loop's condition, or a `cond`'s index | nothing |
 | `scan_slice`, `scan_stack` | the stacked input; one trip's output | one slice; the stack |
 | `branch_exit` | a branch's result | the `cond`'s result, tied across branches |
+| `region_input` | an array from outside a loop or branch | the same, as the region reads it |
 | `manual_enter`, `manual_exit` | a global array; a local one | its local block; the global one |
 """
 
@@ -17,6 +18,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from meshwright._jax.jaxprs import Slot
 from meshwright.model.collective import Phase
 from meshwright.model.layout import Axes, AxisSizes, Layout, local_shape
 from meshwright.model.source import Source
@@ -110,7 +112,11 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One primitive at one call site. `scopes` are JAX's name stacks, outermost first."""
+    """One primitive at one call site. `scopes` are JAX's name stacks, outermost first.
+
+    `reads` and `writes` say where its first operand and first result stand in the jaxpr, if they
+    do. `repeats` are the equal operations that it has taken the place of.
+    """
 
     name: str
     operands: list[Value]
@@ -120,6 +126,9 @@ class Op:
     source: Source | None
     scopes: tuple[Any, ...] = ()
     has_effects: bool = False
+    reads: Slot | None = None
+    writes: Slot | None = None
+    repeats: tuple["Op", ...] = ()
 
     @property
     def settings(self) -> tuple[Hashable, ...]:

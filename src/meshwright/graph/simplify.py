@@ -33,6 +33,7 @@ def _recognise_rotation(op: Op) -> None:
         and head.params["limit_indices"][dim] == cut
     ):
         op.name, op.operands, op.params = "roll", [source], {"dimension": dim, "cut": cut}
+        op.reads = None
 
 
 def _without_repeats(graph: Graph) -> Graph:
@@ -51,6 +52,7 @@ def _without_repeats(graph: Graph) -> Graph:
             ops.append(op)
         else:
             same.update(zip(op.results, first.results, strict=True))
+            first.repeats += (op,)
     return dataclasses.replace(graph, ops=ops, results=[same.get(v, v) for v in graph.results])
 
 

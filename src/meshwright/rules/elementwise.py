@@ -32,7 +32,7 @@ def elementwise(op: Op) -> Rule:
     "copy stop_gradient name stage random_clone optimization_barrier xla_metadata_value",
     "sharding_constraint layout_constraint relayout reshard with_memory_space_constraint",
     "pvary preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast",
-    "vary_unreduced_cast_p loop_enter loop_next branch_exit",
+    "vary_unreduced_cast_p loop_enter loop_next branch_exit region_input",
 )
 def identity(op: Op) -> Rule:
     tensors = [parallel(value.shape) for value in op.operands]

@@ -36,10 +36,11 @@ def cumulative(op: Op) -> Rule:
     return _along(op, [op.params["axis"]], 1)
 
 
-@rule("fft")
+@rule("fft local_fft")
 def fft(op: Op) -> Rule:
+    """A `local_fft` is one that a plan runs inside `shard_map`."""
     lengths, rank = op.params["fft_lengths"], len(op.operands[0].shape)
-    first = rank - len(lengths) if FFT_KEEPS_BATCH_SPLIT else 0
+    first = rank - len(lengths) if FFT_KEEPS_BATCH_SPLIT or op.name == "local_fft" else 0
     return _along(op, range(first, rank), 5 * math.log2(math.prod(lengths) or 1))
 
 

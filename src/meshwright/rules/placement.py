@@ -188,8 +188,12 @@ def execution(
     sizes: AxisSizes,
     *,
     scatters: bool = True,
+    chosen: Placement | None = None,
 ) -> Execution:
-    """The cheapest way to run `op` between given layouts. A None operand is free in any layout."""
+    """The way to run `op` between given layouts: the `chosen` one, or else the cheapest.
+
+    A None operand is free in any layout.
+    """
 
     def around(way: Placement) -> Execution:
         before = tuple(
@@ -209,6 +213,8 @@ def execution(
     def cost(run: Execution) -> float:
         return effort(run.wire_bytes, run.placement.flops)
 
+    if chosen:
+        return around(chosen)
     if rule.family == "elementwise":  # XLA always brings these operands to the result's layout
         return around(placements(op, rule, [None] * len(operands), results, sizes)[0])
     possible = placements(op, rule, operands, results, sizes)

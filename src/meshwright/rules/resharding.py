@@ -1,5 +1,6 @@
 """The collectives that take an array from one layout to another."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshwright.graph.nodes import Type
@@ -43,37 +44,48 @@ def reshard(
     """
     if (source == target and not partial) or 0 in array.shape:
         return []
+    route = legs(source, target, sizes, partial=partial, scatters=scatters)
+    return [move(leg.kind, leg.axes, array, leg.after, sizes) for leg in route]
+
+
+class Leg(NamedTuple):
+    """One collective, and the layouts that it goes between."""
+
+    kind: str
+    axes: Axes
+    before: Layout
+    after: Layout
+
+
+def legs(
+    source: Layout, target: Layout, sizes: AxisSizes, *, partial: Axes = (), scatters: bool = True
+) -> Iterator[Leg]:
+    """The route that `reshard` takes, which is the same for every array."""
     now, goal = ([_real(axes, sizes) for axes in layout] for layout in (source, target))
-    partial = _real(partial, sizes)
-    moves = []
-
-    def record(kind: str, axes: Axes) -> None:
-        moves.append(move(kind, axes, array, tuple(now), sizes))
-
+    partial, before = _real(partial, sizes), tuple(now)
     if partial and scatters:
         _keep_parts(now, goal)
         if scattered := tuple(axis for axis in axes_in(now) if axis in partial):
-            record("reduce-scatter", scattered)
+            yield Leg("reduce-scatter", scattered, before, tuple(now))
             partial = tuple(axis for axis in partial if axis not in scattered)
     if partial:
-        record("all-reduce", partial)
+        yield Leg("all-reduce", partial, tuple(now), tuple(now))
     _keep_parts(now, goal)
     while now != goal:
+        before = tuple(now)
         stray = [d for d, axes in enumerate(now) if axes != goal[d][: len(axes)]]
         counts = [(ways(a, sizes), ways(b, sizes)) for a, b in zip(now, goal, strict=True)]
-        involved = tuple({axis for dim in stray for axis in now[dim] + goal[dim]})
+        kind, axes = "collective-permute", tuple({a for d in stray for a in now[d] + goal[d]})
         if all(new % old == 0 for old, new in counts):  # each new shard lies within an old one
             now = list(goal)
-            record("collective-permute", involved)
         elif exchanged := _exchange(now, goal, stray):
-            record("all-to-all", exchanged)
+            kind, axes = "all-to-all", exchanged
         elif (finer := _refined(now, goal, sizes)) and finer != now:
             now = finer
-            record("collective-permute", involved)
         else:
-            record("all-gather", _release(now, goal, stray))
+            kind, axes = "all-gather", _release(now, goal, stray)
+        yield Leg(kind, axes, before, tuple(now))
         _keep_parts(now, goal)
-    return moves
 
 
 def _real(axes: Axes, sizes: AxisSizes) -> Axes:
