@@ -1,4 +1,4 @@
-"""XLA's own parser turns each spelling into a proto, and the answers are worked out by hand."""
+"""XLA's parser and ours both read each spelling. The answers follow from its definition."""
 
 import numpy as np
 import pytest
@@ -6,18 +6,26 @@ from jaxlib import _hlo
 
 from meshwright.hlo.groups import axes_crossed, device_groups
 from meshwright.hlo.schema import parse
+from meshwright.hlo.text import read_module
 
 
 def groups_of(spelling):
     text = f"""
         HloModule m, num_partitions=8
-        add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }}
+        add {{
+          a = f32[] parameter(0)
+          b = f32[] parameter(1)
+          ROOT c = f32[] add(a, b)
+        }}
         ENTRY e {{
           p = f32[4] parameter(0)
           ROOT r = f32[4] all-reduce(p), channel_id=1, replica_groups={spelling}, to_apply=add
         }}"""
     module = parse("Module", _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
-    return device_groups(module.computations[-1].instructions[-1], 8).tolist()
+    return [
+        device_groups(read.computations[-1].instructions[-1], 8).tolist()
+        for read in (module, read_module(text))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +42,7 @@ def groups_of(spelling):
     ],
 )
 def test_every_spelling_expands_to_device_ids(spelling, groups):
-    assert groups_of(spelling) == groups
+    assert groups_of(spelling) == [groups, groups]
 
 
 def test_axes_are_those_along_which_members_differ():

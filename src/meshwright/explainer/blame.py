@@ -103,6 +103,8 @@ def _needer(
     if not cx.traced:
         return _needer_by_label(cx, node, own, reader)
     first = cx.origin(reader).op if reader else None
+    if reader and first and (reader.opcode, first.primitive) == ("dot", "transpose"):
+        first = first.inputs[0].producer  # a product takes the label of a transpose folded into it
     needer = _first_to_insist(first) if first else None
     if node.opcode == "all-gather" and (slicer := _made_uneven(cx, own, result, first)):
         return origin_of(slicer), False

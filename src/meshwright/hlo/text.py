@@ -45,7 +45,7 @@ def read_module(text: str) -> Any:
         reader.read()
     except (ValueError, LookupError, RecursionError) as error:
         reason = f"{error} is used, but not defined" if type(error) is KeyError else str(error)
-        line = text.count("\n", 0, reader.at + 1) + 1
+        line = text.count("\n", 0, len(text) - len(text[reader.statement :].lstrip())) + 1
         closed = re.compile(r"^\s*\}", re.MULTILINE).search(text, reader.at)
         raise TextError(reason, line, cut_off=not closed and not reader.module.entry_id) from None
     return reader.module
@@ -54,6 +54,7 @@ def read_module(text: str) -> Any:
 class _Reader:
     def __init__(self, text: str) -> None:
         self.text, self.at = text, 0
+        self.statement = 0  # where the one being read begins
         self.module = new("Module")
         self.ids = itertools.count(1)
         self.computations: dict[str, int] = {}
@@ -68,6 +69,7 @@ class _Reader:
         return found
 
     def expect(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        self.statement = self.at
         if not (found := self.take(pattern)):
             rest = self.text[self.at : self.at + 200].strip().partition("\n")[0]
             raise ValueError(f"expected {what}, and found {rest[:60]!r}")
@@ -147,10 +149,10 @@ class _Reader:
         for key in filter(attributes.__contains__, _CALLED):
             names = items(attributes[key]) if key == "branch_computations" else [attributes[key]]
             proto.called_ids.extend(self.computations[n.removeprefix("%")] for n in names)
-        if opcode in ("fusion-start", "call-start"):
+        if _is_abbreviated(opcode, shape):
             self.wrap(proto, operands)
-        elif opcode.endswith("-update"):
-            proto.opcode = "async-update"
+        elif opcode.endswith(("-update", "-done")) and operands[0].opcode.startswith("async-"):
+            proto.opcode = "async-" + opcode.rpartition("-")[2]
 
     def add(self, name: str, opcode: str, shape: Any, operands: list[Any]) -> Any:
         ids = [operand.id for operand in operands]
@@ -175,21 +177,25 @@ class _Reader:
         return self.shapes[text]
 
     def wrap(self, start: Any, operands: list[Any]) -> None:
-        """`fusion-start` is short for an `async-start` whose computation holds only the fusion."""
+        """Spell out an `async-start`, whose computation holds only the operation."""
         inner = self.module.computations.add(name=start.name, id=next(self.ids))
         for n, operand in enumerate(operands):
             inner.instructions.add(
                 opcode="parameter", id=next(self.ids), shape=operand.shape, parameter_number=n
             )
-        inner.root_id = inner.instructions.add(
-            opcode=start.opcode.removesuffix("-start"),
-            id=next(self.ids),
-            shape=start.shape.elements[1],
-            metadata=start.metadata,
-            operand_ids=[parameter.id for parameter in inner.instructions],
-            called_ids=start.called_ids,
-        ).id
+        parameters, work = [proto.id for proto in inner.instructions], inner.instructions.add()
+        work.CopyFrom(start)
+        work.name, work.opcode = "", start.opcode.removesuffix("-start")
+        work.shape.CopyFrom(start.shape.elements[1])
+        work.operand_ids[:] = parameters
+        inner.root_id = work.id = next(self.ids)
         start.opcode, start.called_ids[:] = "async-start", [inner.id]
+
+
+def _is_abbreviated(opcode: str, shape: str) -> bool:
+    """`as_text()` writes `X-start` for an `async-start` around X, whose result opens with the
+    tuple of its operands. For most operations, both forms read alike."""
+    return opcode in ("fusion-start", "call-start", "all-reduce-start") and shape.startswith("((")
 
 
 def _fill_literal(constant: Any, text: str) -> None:

@@ -21,12 +21,12 @@ _BY_NAME = 10  # how far a function's name outweighs its size
 
 @dataclass(slots=True)
 class Entry:
-    """One compilation. Its files' names begin with `stem`.
+    """One compilation. Its files' names begin with one of `stems`.
 
     `compiled` is None where the compiler never finished. `original` is the module as JAX gave it.
     """
 
-    stem: Path
+    stems: list[Path]
     number: int
     function: str
     compiled: Path | None = None
@@ -34,13 +34,12 @@ class Entry:
 
     def beside(self, *endings: str) -> Path | None:
         """The first file of this compilation that has one of these endings."""
-        files = (Path(f"{self.stem}{ending}") for ending in endings)
+        files = (Path(f"{stem}{ending}") for stem in self.stems for ending in endings)
         return next((file for file in files if file.is_file()), None)
 
     def about_memory(self, kind: str) -> Path | None:
-        name = self.compiled.name if self.compiled else ""
-        stage = re.sub(r"\.(txt|hlo\.pb)$", "", name.removeprefix(self.stem.name))
-        return self.beside(f"{stage}-{kind}.txt")
+        file = Path(re.sub(r"\.(txt|hlo\.pb)$", "", str(self.compiled)) + f"-{kind}.txt")
+        return file if file.is_file() else None
 
 
 def function_of(module_name: str) -> str:
@@ -50,8 +49,8 @@ def function_of(module_name: str) -> str:
 def entry_for(file: Path) -> Entry:
     """A file that the user names, with whatever lies beside it from the same compilation."""
     if not (found := _FILE.fullmatch(file.name)):
-        return Entry(file, 0, "", compiled=file)
-    entry = next(e for e in _entries(file.parent) if e.stem.name == found["stem"])
+        return Entry([file], 0, "", compiled=file)
+    entry = next(e for e in _entries(file.parent) if file.with_name(found["stem"]) in e.stems)
     if found["stage"] != "before":
         entry.compiled = file
         return entry
@@ -95,13 +94,30 @@ def _entries(folder: Path) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for file in _contents(folder):  # a proto sorts before its text, and says more
         if (found := _FILE.fullmatch(file.name)) and file.is_file():
-            blank = Entry(folder / found["stem"], int(found["number"]), function_of(found["name"]))
+            blank = Entry(
+                [folder / found["stem"]], int(found["number"]), function_of(found["name"])
+            )
             entry = entries.setdefault(found["stem"], blank)
             if found["stage"] == "before":
                 entry.original = entry.original or file
             else:
                 entry.compiled = entry.compiled or file
-    return list(entries.values())
+    return _joined(sorted(entries.values(), key=lambda entry: entry.number))
+
+
+def _joined(entries: list[Entry]) -> list[Entry]:
+    """A TPU's compiler may number a module anew on the way, which splits its files in two."""
+    whole: list[Entry] = []
+    begun: dict[str, Entry] = {}
+    for entry in entries:
+        if entry.original is None and (first := begun.pop(entry.function, None)):
+            first.stems += entry.stems
+            first.number, first.compiled = entry.number, entry.compiled
+            continue
+        whole.append(entry)
+        if entry.compiled is None:
+            begun[entry.function] = entry
+    return whole
 
 
 def _contents(folder: Path) -> list[Path]:
