@@ -33,7 +33,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     asked = early_config.known_args_namespace.meshwright_devices
     try:
         asked = early_config.getini("meshwright_devices") if asked is None else asked
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"meshwright_devices must be a whole number: {error}") from None
     if asked in (None, ""):
         return

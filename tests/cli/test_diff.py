@@ -6,7 +6,8 @@ import pytest
 
 import meshwright as mw
 from meshwright.cli.main import main
-from tests.gates.steps import GATHER, NARROW, estimate_of, flat, report_of
+from meshwright.gates.results import costs_of
+from tests.gates.steps import GATHER, NARROW, estimate_of, flat, plan_of, report_of
 
 CHECKED = Path(__file__).parents[1] / "checker" / "samples" / "check-v1.json"
 
@@ -31,7 +32,7 @@ def with_gathers(*changes):
     return dataclasses.replace(report_of("sound"), collectives=added)
 
 
-@pytest.mark.parametrize("result_of", [report_of, estimate_of])
+@pytest.mark.parametrize("result_of", [report_of, estimate_of, plan_of])
 def test_a_new_all_gather_fails_even_with_a_tolerance(diff, result_of):
     status, output = diff(result_of("sound"), result_of("gathers"), "--tolerance", "500%")
     assert status == 1 and "all-gather over data 0 runs 1 run new regression" in output
@@ -49,10 +50,11 @@ def test_an_estimate_shows_a_lost_donation_as_new_buffers(diff):
     assert status == 1 and "results in new buffers 4 B 128 KiB" in output
 
 
-@pytest.mark.parametrize("result_of", [report_of, estimate_of])
+@pytest.mark.parametrize("result_of", [report_of, estimate_of, plan_of])
 def test_comments_above_the_lines_are_no_regression(diff, result_of):
     old, new = result_of("sound"), result_of("moved")
-    assert new.collectives[0].source.line == old.collectives[0].source.line + 4
+    before, after = (costs_of(result).collectives[0].source.line for result in (old, new))
+    assert after == before + 4
     status, output = diff(old, new)
     assert status == 0 and output.endswith("no regression, and no figure changed")
 

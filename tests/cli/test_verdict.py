@@ -1,6 +1,7 @@
 """Budgets and silencing, as the commands apply them."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -82,22 +83,23 @@ def test_bad_settings_stop_a_command_before_the_program_runs(command):
     assert status == 2 and "did you mean ignore?" in output and not Path("ran").exists()
 
 
-def test_import_help_and_diff_need_no_jax_and_no_unicode_terminal(tmp_path):
+def test_import_help_and_diff_need_no_jax_and_no_unicode_locale(tmp_path):
     sample = Path(__file__).parents[1] / "checker" / "samples" / "check-v1.json"
-    (tmp_path / "r.json").write_text(sample.read_text().replace("<lambda>", "étape"), "utf-8")
+    text = sample.read_text().replace("test_results", "étape")
+    (tmp_path / "old.json").write_text(json.dumps(json.loads(text) | {"findings": []}))
+    (tmp_path / "new.json").write_text(text, "utf-8")
     code = """
 import contextlib, sys, meshwright, meshwright.testing
 from meshwright.cli.main import main
-sys.stdout.reconfigure(encoding="ascii")
-for sys.argv[1:] in (["--help"], ["explain", "--help"], ["diff", "r.json", "r.json"]):
+for sys.argv[1:] in (["--help"], ["explain", "--help"], ["diff", "old.json", "new.json"]):
     with contextlib.suppress(SystemExit):
-        assert main() == 0
+        assert main() == 1
 assert "jax" not in sys.modules
 """
     done = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=60
-    )
+        [sys.executable, "-c", code],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        cwd=tmp_path, capture_output=True, text=True, timeout=60,
+    )  # fmt: skip
     assert (done.returncode, done.stderr) == (0, "")
-    assert (
-        done.stdout.count("usage: meshwright") == 2 and r"`\xe9tape`: no regression" in done.stdout
-    )
+    assert done.stdout.count("usage: meshwright") == 2 and r"\xe9tape.py:22" in done.stdout

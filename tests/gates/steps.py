@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import meshwright as mw
+from meshwright.planner.plan import Plan
 
 SOURCE = """\
 import jax
@@ -64,6 +65,19 @@ def report_of(version):
 def estimate_of(version):
     step, args = built(version)
     return mw.estimate(step, target="v5e:2x4")(*args)
+
+
+def plan_around(estimate):
+    """A plan that has nothing but its estimate, which is all that the gates compare."""
+    return Plan(
+        function=estimate.function, target=estimate.target, mesh_shape=estimate.mesh, links={},
+        memory_bytes=None, gap=0.0, arguments=(), results=(), candidates=(),
+        findings=estimate.findings, estimate=estimate,
+    )  # fmt: skip
+
+
+def plan_of(version):
+    return plan_around(estimate_of(version))
 
 
 def flat(text):

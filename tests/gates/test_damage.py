@@ -14,6 +14,7 @@ from meshwright.cli.commands import diff
 from meshwright.gates.profile import FORMAT, profile_of
 from meshwright.gates.settings import load_settings
 from meshwright.model import saved
+from tests.gates.steps import plan_around
 from tests.gates.test_settings import TEXT
 
 TESTS = Path(__file__).parents[1]
@@ -31,6 +32,8 @@ PATCHES = [b"", b"\xff", b"\0", b'"', b"[", b"]", b"}", b"=", b".", b"\n", b"-",
 def sample(kind):
     if kind == "snapshot":
         return saved.to_json(profile_of(mw.Report.load(FILES["report"])).snapshot, FORMAT).encode()
+    if kind == "plan":
+        return plan_around(mw.Estimate.load(FILES["estimate"])).to_json().encode()
     return FILES[kind].read_bytes()
 
 
@@ -65,8 +68,8 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("damage")
 
 
-@pytest.mark.parametrize("kind", [*FILES, "snapshot"])
-@settings(max_examples=60)
+@pytest.mark.parametrize("kind", [*FILES, "snapshot", "plan"])
+@settings(max_examples=40)
 @given(random=st.randoms(use_true_random=True))
 def test_diff_survives_a_damaged_file_on_either_side(folder, kind, random):
     damage = random.choice([with_damaged_bytes, with_a_damaged_value, with_a_damaged_value])

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
 from meshwright import testing
-from tests.gates.steps import GATHER, NARROW, built, estimate_of, flat, report_of
+from meshwright.planner.plan import Confirmation
+from tests.gates.steps import GATHER, NARROW, built, estimate_of, flat, plan_of, report_of
 from tests.programs import INDEX, array, explain, on
 
 TABLE = array(512, 256)
@@ -102,7 +103,7 @@ def test_a_comment_accepts_a_copy_but_a_project_wide_ignore_does_not(
     assert "is copied" in failure(testing.assert_no_copies, evicting)
 
 
-@pytest.mark.parametrize("result_of", [report_of, estimate_of])
+@pytest.mark.parametrize("result_of", [report_of, estimate_of, plan_of])
 @pytest.mark.parametrize("kind", ["all-gather", "all_gather", "AllGather", ["all-gather"]])
 def test_a_new_all_gather_shows_its_line_and_fix(result_of, kind):
     testing.assert_no_collectives(result_of("sound"), kind=kind)
@@ -172,6 +173,15 @@ def test_what_does_not_fit_the_chip_fails_whatever_memory_is_allowed():
     assert "warning[may-not-fit]" in failure(testing.assert_fits, huge, memory="1TB")
 
 
+def test_a_plan_that_the_compiler_could_not_fit_fails_though_its_estimate_fits():
+    plan = testing.assert_fits(plan_of("sound"), memory="1MiB")
+    seen = dataclasses.replace(plan, compiled=Confirmation("XLA", True, 2**21, 0, 0))
+    testing.assert_fits(seen)
+    assert "XLA needs 2.0 MiB" in failure(testing.assert_fits, seen, memory="1MiB")
+    refused = dataclasses.replace(plan, compiled=Confirmation("XLA", False, 2**35, 0, 0))
+    assert "does not fit" in failure(testing.assert_fits, refused)
+
+
 def gram(a):
     return a.T @ a
 
@@ -205,6 +215,7 @@ def test_budgets_hold_in_tests_too(looping, tmp_path, monkeypatch):
     testing.assert_within_budgets(report_of("sound"))
     message = failure(testing.assert_within_budgets, report_of("gathers"))
     assert "error[over-budget]" in message and GATHER in message
+    assert "error[over-budget]" in failure(testing.assert_within_budgets, plan_of("gathers"))
     assert "error[unchecked-budget]" in failure(testing.assert_within_budgets, looping)
 
 

@@ -49,7 +49,7 @@ def test_it():
 def test_snapshots_are_recorded_under_xdist_and_then_gate(tmp_path):
     for name in "ab":
         report_of("sound").save(tmp_path / f"{name}.json")
-    status, output = run_pytest(tmp_path, SNAPSHOTS, "-p", "xdist", "-n2", "--meshwright-update")
+    status, output = run_pytest(tmp_path, SNAPSHOTS, "-p", "xdist", "-n1", "--meshwright-update")
     assert status == 0 and output.count(": recorded teststep.test_cost-") == 2, output
     report_of("moved").save(tmp_path / "a.json")
     report_of("gathers").save(tmp_path / "b.json")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if argv is None else list(argv))
     options.owns_process = argv is None
-    if options.owns_process and getattr(sys.stdout, "errors", None) == "strict":
+    if options.owns_process and isinstance(sys.stdout, io.TextIOWrapper):
         # An accent in a path or a source line must not end a run whose output is ASCII.
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        sys.stdout.reconfigure(errors="backslashreplace")
     return status_of(lambda: options.run(options))

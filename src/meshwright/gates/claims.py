@@ -23,6 +23,7 @@ from meshwright.gates.totals import Total
 from meshwright.model.collective import Collective
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.units import format_bytes, plural
+from meshwright.planner.plan import Plan
 
 _JAX_NAMES = {
     "psum": "all-reduce",
@@ -291,6 +292,19 @@ def fits(costs: Costs, memory: int | None) -> Breach | None:
             held.parts,
         )
     return None
+
+
+def compiled_plan_fits(plan: Plan, memory: int | None) -> Breach | None:
+    """Where the compiler has seen a plan, its word can overrule an estimate that fits."""
+    seen = plan.compiled
+    if seen is None or (seen.fits is not False and (memory is None or seen.peak_bytes <= memory)):
+        return None
+    return Breach(
+        f"the plan for {_title(plan.estimate)} does not fit: {seen.compiler} needs "
+        f"{format_bytes(seen.peak_bytes)} a device",
+        totals.peak(plan.estimate).parts,
+        "plan again with less memory, or for a larger target",
+    )
 
 
 def well_typed(result: CheckResult, warnings: bool, silenced: int) -> Breach | None:

@@ -6,13 +6,14 @@ from typing import Any
 from meshwright.checker.results import CheckResult, Estimate
 from meshwright.explainer.report import Buffer, Report
 from meshwright.model.finding import Finding
+from meshwright.planner.plan import Plan
 
 Costs = Report | Estimate
 
 
 def costs_of(result: Any) -> Costs | None:
     """The part of a result that has collectives and memory, which for a plan is its estimate."""
-    found = getattr(result, "estimate", result)
+    found = result.estimate if isinstance(result, Plan) else result
     return found if isinstance(found, Costs) else None
 
 

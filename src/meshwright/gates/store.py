@@ -12,6 +12,8 @@ from meshwright.gates.silencing import silence
 from meshwright.model import saved
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding
+from meshwright.planner.plan import FORMAT as PLAN_FORMAT
+from meshwright.planner.plan import Plan
 
 _READERS: dict[str, tuple[Any, saved.Format]] = {
     format.name: (kind, format)
@@ -19,6 +21,7 @@ _READERS: dict[str, tuple[Any, saved.Format]] = {
         (Report, REPORT_FORMAT),
         (CheckResult, CHECK_FORMAT),
         (Estimate, ESTIMATE_FORMAT),
+        (Plan, PLAN_FORMAT),
         (Snapshot, FORMAT),
     )
 }

@@ -32,7 +32,10 @@ class Source:
     @property
     def text(self) -> str | None:
         """The line as it stands in the file now, or None where the file cannot be read."""
-        return linecache.getline(self.file, self.line).rstrip() or None
+        try:
+            return linecache.getline(self.file, self.line).rstrip() or None
+        except UnicodeEncodeError:  # a saved path that this locale cannot spell
+            return None
 
 
 @functools.cache

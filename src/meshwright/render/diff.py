@@ -3,6 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from meshwright.gates.culprits import Culprit
 from meshwright.gates.diff import Change, Diff
 from meshwright.gates.profile import Unit
 from meshwright.model.units import format_bytes, plural
@@ -26,13 +27,18 @@ def view(diff: Diff) -> Group:
     ]
     changes = sorted(diff.changes, key=lambda change: list(_STYLES).index(change.outcome))
     parts += table("", ["~figure", ">old", ">new", ">change", ""], changes, _row)
-    # One fault shows in several figures. Each line is shown for the first of them only.
+    # One fault also swells the copies and the memory of its line, which need not be shown again.
     shown: set[object] = set()
     for change in diff.regressions:
-        fresh = [c for c in change.culprits if (c.source or c.message) not in shown]
-        shown.update(culprit.source or culprit.message for culprit in fresh)
+        itself = change.unit in ("runs", "count")
+        fresh = [c for c in change.culprits if _identity(c, itself) not in shown]
+        shown.update(_identity(c, with_fix) for c in fresh for with_fix in (True, False))
         parts += culprit_views(fresh, _MOST_FOR_A_FIGURE)
     return Group(*parts)
+
+
+def _identity(culprit: Culprit, with_fix: bool) -> object:
+    return culprit.source or culprit.message, culprit.fix if with_fix else None
 
 
 def _row(change: Change) -> list[Text | str]:
@@ -41,9 +47,11 @@ def _row(change: Change) -> list[Text | str]:
         growth = "?"
     elif not old or not new:
         growth = "gone" if old else "new"
+    elif new >= 10 * old:
+        growth = f"{new / old:,.0f} times"
     else:
         share = (new - old) / old
-        growth = f"{share:+,.1%}" if abs(share) >= 5e-4 else "a little"
+        growth = f"{share:+.1%}" if abs(share) >= 5e-4 else "a little"
     name = f"{change.name}, each run" if change.unit == "bytes a run" else change.name
     outcome = Text(change.outcome, _STYLES[change.outcome])
     return [name, _amount(old, change.unit), _amount(new, change.unit), growth, outcome]

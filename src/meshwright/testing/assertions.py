@@ -16,6 +16,7 @@ from meshwright.gates.spelling import one_or_many
 from meshwright.hardware.target import Target
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.units import parse_bytes
+from meshwright.planner.plan import Plan
 from meshwright.testing import subjects
 
 __tracebackhide__ = True
@@ -151,6 +152,8 @@ def assert_fits(
     limit = None if memory is None else parse_bytes(memory)
     result = subjects.priced(subject, args, target)
     _raise(claims.fits(_costs(result), limit))
+    if isinstance(result, Plan):
+        _raise(claims.compiled_plan_fits(result, limit))
     return result
 
 
