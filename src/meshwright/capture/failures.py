@@ -3,22 +3,8 @@
 import traceback
 
 from meshwright.model.errors import MeshwrightError
-from meshwright.model.source import Source, owner
-
-
-def user_line(error: BaseException) -> Source | None:
-    """The innermost line of the user's that was running."""
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return Source(error.filename, error.lineno)
-    frames = [
-        Source(frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    for whose in ("user", "installed"):
-        found = [f for f in frames if owner(f.file) == whose and not f.file.startswith("<")]
-        if found:
-            return found[-1]
-    return None
+from meshwright.model.source import owner
+from meshwright.model.tracebacks import raised_at
 
 
 def is_ours(error: BaseException) -> bool:
@@ -32,4 +18,4 @@ def as_error(error: BaseException, what: str, fix: str) -> MeshwrightError:
     # JAX appends advice on its own tracebacks, and none is shown here.
     reason = reason.split("\n--------------------\n")[0].strip()
     message = f"{what} raised {type(error).__name__}" + (f": {reason}" if reason else "")
-    return MeshwrightError(message, fix, user_line(error))
+    return MeshwrightError(message, fix, raised_at(error))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from meshwright.capture.failures import as_error, is_ours, user_line
+from meshwright.capture.failures import as_error, is_ours
 from meshwright.capture.loading import (
     Location,
     as_main,
@@ -19,6 +19,7 @@ from meshwright.capture.loading import (
 )
 from meshwright.hardware.target import Target
 from meshwright.model.errors import AbstractRead, Finished, MeshwrightError
+from meshwright.model.tracebacks import raised_at
 
 if TYPE_CHECKING:
     from meshwright._jax.stages import Program
@@ -122,7 +123,7 @@ class _Session:
         try:
             return Captured(self.analyse(program), program.name, others)
         except AbstractRead as read:
-            return MeshwrightError(str(read), _AVOID_READ, user_line(read))
+            return MeshwrightError(str(read), _AVOID_READ, raised_at(read))
         except Exception as error:
             return _blamed(error, f"`{program.name}`", "make the function trace under jax.jit")
 
@@ -137,12 +138,12 @@ class _Session:
         except AbstractRead as read:
             if self.chooser:
                 self.chooser.take_best()
-            self.finish(MeshwrightError(str(read), _AVOID_READ, user_line(read)))
+            self.finish(MeshwrightError(str(read), _AVOID_READ, raised_at(read)))
         except SystemExit as stop:
             if stop.code not in (0, None):
                 message = f"{self.location} exited ({stop.code}) before calling its step"
                 fix = "give the script's own flags after --"
-                self.finish(MeshwrightError(message, fix, user_line(stop)))
+                self.finish(MeshwrightError(message, fix, raised_at(stop)))
         except Exception as error:
             self.finish(_blamed(error, str(self.location), self.hint()))
         if self.chooser:
@@ -178,6 +179,6 @@ class _Session:
 
 def _blamed(error: Exception, what: str, fix: str) -> Exception:
     if isinstance(error, MeshwrightError):
-        error.source = error.source or user_line(error)
+        error.source = error.source or raised_at(error)
         return error
     return error if is_ours(error) else as_error(error, what, fix)

@@ -1,30 +1,16 @@
 """Errors that end a trace."""
 
 import re
-import traceback
 
 from meshwright._jax.jaxprs import ShardingTypeError
 from meshwright.checker.faults import Fault, gist
 from meshwright.model.errors import MeshwrightError
-from meshwright.model.source import Source, owner, user_frames
+from meshwright.model.source import Source
+from meshwright.model.tracebacks import raised_at
 
 _ABOUT_SHARDING = re.compile(
     r"(?i:shard|mesh|partition|varying|pcast|unreduced)|\b(in|out)_specs\b|\d@[\w(]|\{V:"
 )
-
-
-def _frames(error: BaseException) -> list[Source]:
-    """Innermost first. For an error in a derivative, JAX gives the forward call as the cause."""
-    cause = error.__cause__
-    before = cause if type(cause).__name__ == "JaxStackTraceBeforeTransformation" else None
-    links = [link.__traceback__ for link in (error, before) if link is not None]
-    steps = [step for link in links for step in traceback.walk_tb(link)]
-    return [Source(frame.f_code.co_filename, line) for frame, line in reversed(steps)]
-
-
-def raised_at(error: BaseException) -> Source | None:
-    frames = user_frames(f for f in _frames(error) if owner(f.file) != "meshwright")
-    return frames[0] if frames else None
 
 
 def is_about_sharding(error: Exception) -> bool:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from unittest import mock
 
 from meshwright import distributed
+from meshwright._jax.extras import cuda_plugin
 from meshwright.distributed import clusters, startup
-from meshwright.distributed.launcher.environment import cuda_plugin, usable_gpus
+from meshwright.distributed.launcher.environment import usable_gpus
 from meshwright.distributed.remote import run_on_processes
 from meshwright.distributed.selftest import Trial, run_trials
 from meshwright.model.errors import MeshwrightError
@@ -87,10 +88,11 @@ def _devices() -> dict[str, str]:
 
 
 def _extras() -> dict[str, str]:
-    libtpu = _version("libtpu")
+    libtpu, plugin = _version("libtpu"), cuda_plugin()
+    cuda = plugin and f"jax-{plugin.parent.name.removeprefix('xla_')}-pjrt"
     return {
         "tpu": f"libtpu {libtpu}" if libtpu else "not installed (needed for TPU targets)",
-        "gpu": cuda_plugin() or "not installed (needed for GPU targets)",
+        "gpu": f"{cuda} {_version(cuda)}" if cuda else "not installed (needed for GPU targets)",
         **{name: shutil.which(name) or "not found" for name in ("srun", "mpiexec")},
     }
 

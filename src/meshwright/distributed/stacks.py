@@ -6,17 +6,18 @@ from types import FrameType
 
 from meshwright.distributed.errors import headline
 from meshwright.model.source import Source, owner
+from meshwright.model.tracebacks import raised_at
 
 _DEEPEST = 8
 
 
-def is_users(file: str) -> bool:
+def _is_users(file: str) -> bool:
     return owner(file) not in ("meshwright", "engine")
 
 
 def call_site(frame: FrameType | None) -> Source | None:
     """The innermost line that is not ours, JAX's or Python's."""
-    while frame is not None and not is_users(frame.f_code.co_filename):
+    while frame is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Source(frame.f_code.co_filename, frame.f_lineno)
 
@@ -27,16 +28,8 @@ def format_frames(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:
         f"{Source(frame.filename, frame.lineno or 0)} in {frame.name}"
         + (f": {frame.line}" if frame.line else "")
         for frame in frames
-        if is_users(frame.filename)
+        if _is_users(frame.filename)
     )[-_DEEPEST:]
-
-
-def raised_at(error: BaseException) -> str:
-    """The user's line that raised `error`, as " at train.py:12", or "" if there is none."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if is_users(frame.f_code.co_filename):
-            return f" at {Source(frame.f_code.co_filename, line)}"
-    return ""
 
 
 def is_failure(error: BaseException) -> bool:
@@ -45,10 +38,11 @@ def is_failure(error: BaseException) -> bool:
 
 def describe_failure(rank: int, error: BaseException) -> str:
     """How a rank ended, in one line."""
+    at = f" at {source}" if (source := raised_at(error)) else ""
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else f"1 ({error.code})"
-        return f"rank {rank} exited with status {status}{raised_at(error)}"
+        return f"rank {rank} exited with status {status}{at}"
     if isinstance(error, KeyboardInterrupt):
-        return f"rank {rank} was interrupted{raised_at(error)}"
+        return f"rank {rank} was interrupted{at}"
     kind, colon, message = headline(error).partition(": ")
-    return f"rank {rank} raised {kind}{raised_at(error)}{colon}{message}"
+    return f"rank {rank} raised {kind}{at}{colon}{message}"

@@ -1,11 +1,11 @@
 """The variables with which each rank starts: its devices, and its timeouts."""
 
-import importlib.metadata
 import math
 import os
 import shutil
 import subprocess
 
+from meshwright._jax.extras import cuda_plugin
 from meshwright.distributed import timeouts
 from meshwright.distributed.clusters import LOOPBACK, visible_gpus
 from meshwright.model.errors import MeshwrightError
@@ -65,11 +65,3 @@ def usable_gpus() -> list[str]:
         ) from None
     count = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
     return [str(index) for index in range(count)]
-
-
-def cuda_plugin() -> str | None:
-    """The name and version of JAX's CUDA plugin, if one is installed."""
-    for plugin in importlib.metadata.entry_points(group="jax_plugins"):
-        if "cuda" in plugin.name and plugin.dist is not None:
-            return f"{plugin.dist.name} {plugin.dist.version}"
-    return None
