@@ -7,6 +7,7 @@ from typing import Literal
 
 from meshwright.model.finding import Finding
 from meshwright.model.units import format_bytes, plural
+from meshwright.render.html.candidates import CandidateChart
 from meshwright.render.html.figures import UNKNOWN
 from meshwright.render.html.listing import Listing
 from meshwright.render.html.memory import MemoryChart
@@ -38,6 +39,7 @@ class Page:
     memory: MemoryChart | None = None
     mesh: MeshPanel | None = None
     tables: Sequence[Table] = ()
+    candidates: CandidateChart | None = None
     caveats: Sequence[str] = ()
 
 

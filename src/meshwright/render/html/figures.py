@@ -40,3 +40,13 @@ def per_call(events: Iterable[tuple[int, int | None]]) -> Figure:
 def share(part: float | None, whole: float | None) -> float:
     """`part` in percent of `whole`, for the length of a bar."""
     return round(100 * min(1, max(0, part / whole)), 2) if part and whole else 0
+
+
+def byte_ticks(top: int) -> list[tuple[float, str]]:
+    """Marks for an axis: three to five multiples of a power of two, each with its place."""
+    stride = 1 << (top // 5).bit_length()
+    return [(share(at, top), round_bytes(at)) for at in range(0, top, stride)]
+
+
+def round_bytes(count: float) -> str:
+    return format_bytes(count).replace(".0 ", " ")

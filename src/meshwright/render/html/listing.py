@@ -37,7 +37,10 @@ class File:
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """`rows` has the number by which the page links to each line that it shows."""
+    """`rows` has the number by which the page links to each line that it shows.
+
+    `heading` is that of the column of `types`.
+    """
 
     about: str
     files: Sequence[File]
@@ -47,6 +50,7 @@ class Listing:
     columns: Mapping[str, Column]
     left_out: int
     largest: Mapping[str, float]
+    heading: str = "Type"
 
     @property
     def has_unplaced(self) -> bool:

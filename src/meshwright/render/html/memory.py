@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from meshwright.model.source import Source
 from meshwright.model.timeline import Moment
 from meshwright.model.units import format_bytes
-from meshwright.render.html.figures import share
+from meshwright.render.html.figures import byte_ticks, share
 from meshwright.render.html.tables import Table
 
 _HEADROOM = 1.12
@@ -81,14 +81,8 @@ def memory_chart(
         capacity=capacity,
         capacity_width=share(capacity, span),
         capacity_height=share(limit, top) if limit else None,
-        ticks=_ticks(int(top)),
+        ticks=byte_ticks(int(top)),
         steps=steps,
         peak=levels.index(max(levels)) if levels else 0,
         held=held,
     )
-
-
-def _ticks(top: int) -> list[tuple[float, str]]:
-    """Three to five multiples of a power of two."""
-    stride = 1 << (top // 5).bit_length()
-    return [(share(at, top), format_bytes(at).replace(".0 ", " ")) for at in range(0, top, stride)]

@@ -14,7 +14,7 @@ from meshwright.render.words import format_flops, format_mesh
 
 
 def page(report: Report) -> Page:
-    source = _listing(report)
+    source, unknown = _listing(report), report.dump.unknown if report.dump else ()
     return Page(
         kind="explain",
         function=report.function,
@@ -26,7 +26,7 @@ def page(report: Report) -> Page:
         memory=_memory(report.memory) if report.memory else None,
         mesh=mesh_panel(report.mesh, report.arrays, source.types),
         tables=[collectives_table(report.collectives), _copies(report), _outputs(report)],
-        caveats=report.dump.unknown if report.dump else (),
+        caveats=["This dump cannot tell:", *unknown] if unknown else (),
     )
 
 
@@ -68,21 +68,21 @@ def _memory(memory: Memory) -> MemoryChart:
     def row(entry: tuple[Buffer, int]) -> list[Cell]:
         buffer, alike = entry
         return [
-            Code(buffer.path or ""),
-            buffer.source if buffer.source or not buffer.path else "",
             buffer.kind,
+            buffer.source if buffer.source or not buffer.path else "",
             Code(buffer.shape),
             number(alike),
             *([size(buffer.padding_bytes * alike)] if padded else []),
             size(buffer.bytes * alike),
+            Code(buffer.path or ""),
         ]
 
     padded = any(buffer.padding_bytes for buffer in memory.buffers)
-    columns = ["Array", "Line", "Kind", "On a device", ">Count", *[">Padding"] * padded, ">Size"]
+    columns = ["Kind", "Line", "On a device", ">Count", *[">Padding"] * padded, ">Size", "Array"]
     held = table("Alive at the peak", columns, list(Counter(memory.buffers).items()), row, ">Size")
     about = (
-        f"The compiler reserves {format_bytes(memory.reserved_bytes)} on each device. Temporaries "
-        "take turns in their part of it, and leave gaps, so the curve can stay below that."
+        f"The compiler reserves {format_bytes(memory.reserved_bytes)} on each device. The curve "
+        "counts only the arrays that are alive, so it can stay below that."
     )
     fixed = {
         "arguments": memory.argument_bytes,

@@ -36,7 +36,8 @@ def highlighted(lines: Sequence[str]) -> list[list[Token]]:
 
 def _joined(tokens: list[Token]) -> list[Token]:
     """Neighbours of one style as one token, up to the width that is worth showing."""
-    joined, room = [], _WIDEST
+    joined: list[Token] = []
+    room = _WIDEST
     for style, run in itertools.groupby(tokens, key=lambda each: each[0]):
         text = "".join(part for _, part in run)
         if len(text) > room:

@@ -1,6 +1,7 @@
 """Sortable tables, and the table of collectives that every priced page has."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,9 +30,9 @@ Cell = str | Code | Figure | Source | None
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """A column named ">size" holds figures. The rows come largest first by the column `ranked`.
+    """A column named ">size" holds figures. The rows are sorted by the column `ranked`.
 
-    `left_out` counts the smallest rows, for which there is no room. `empty` is said in place of a
+    `left_out` counts the last rows, for which there is no room. `empty` is said in place of a
     table with no rows.
     """
 
@@ -39,6 +40,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     ranked: str
+    ascending: bool
     largest: float
     left_out: int
     empty: str
@@ -51,16 +53,19 @@ def table(
     row: Callable[[T], Sequence[Cell]],
     ranked: str,
     empty: str = "",
+    ascending: bool = False,
 ) -> Table:
-    """Rows whose rank is unknown come first, since they could be the largest."""
+    """An unknown figure sorts as the largest, which it could be."""
     at = columns.index(ranked)
 
-    def rank(cells: Sequence[Cell]) -> float | None:
-        return cell.value if isinstance(cell := cells[at], Figure) else None
+    def rank(cells: Sequence[Cell]) -> float:
+        cell = cells[at]
+        return cell.value if isinstance(cell, Figure) and cell.value is not None else math.inf
 
-    rows = sorted(map(row, items), key=lambda cells: (rank(cells) is not None, -(rank(cells) or 0)))
-    largest = max((rank(cells) or 0 for cells in rows), default=0)
-    return Table(title, columns, rows[:_MOST_ROWS], ranked, largest, len(rows[_MOST_ROWS:]), empty)
+    rows = sorted(map(row, items), key=rank, reverse=not ascending)
+    largest = max(filter(math.isfinite, map(rank, rows)), default=0)
+    shown = rows[:_MOST_ROWS]
+    return Table(title, columns, shown, ranked, ascending, largest, len(rows) - len(shown), empty)
 
 
 def collectives_table(collectives: Sequence[Collective]) -> Table:
@@ -103,7 +108,10 @@ def collectives_table(collectives: Sequence[Collective]) -> Table:
 
 def kinds_of(collectives: Sequence[Collective]) -> str:
     kinds = Counter(collective.kind for collective in collectives)
-    return ", ".join(f"{n:,} {kind}" for kind, n in kinds.most_common()) or "no collective"
+    return (
+        ", ".join(f"{n:,}\N{NO-BREAK SPACE}{kind}" for kind, n in kinds.most_common())
+        or "no collective"
+    )
 
 
 def _moved(paths: list[str], shape: str) -> Cell:

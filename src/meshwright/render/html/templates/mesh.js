@@ -59,16 +59,17 @@ if (byId("mesh-data")) {
     if (grid.count > MOST_CELLS) return [];
     const [w, h] = [width / grid.columns, height / Math.ceil(grid.count / grid.columns)];
     const least = Math.min(w, h);
-    const gap = least < 4 ? 0 : Math.min(3, least / 8);
+    const gap = least < 5 ? 0 : Math.min(3, Math.max(1, least / 12));
     const [left, top] = [grid.left ? 22 : 3, grid.top ? 22 : 3];
     svg.setAttribute("viewBox", `${-left} ${-top} ${width + left + 3} ${height + top + 3}`);
+    svg.style.shapeRendering = least < 12 ? "crispEdges" : "";
     svg.style.width = `${width + left + 3}px`;
     if (grid.top) shape(svg, "text", { class: "side", x: width / 2, y: -12 }, grid.top);
     const turned = { class: "side", x: -height / 2, y: -12, transform: "rotate(-90)" };
     if (grid.left) shape(svg, "text", turned, grid.left);
     return Array.from({ length: grid.count }, (_, cell) => {
       const [x, y] = [(cell % grid.columns) * w, Math.floor(cell / grid.columns) * h];
-      const box = { x, y, width: w - gap, height: h - gap, rx: 1.5 * gap, "data-cell": cell };
+      const box = { x, y, width: w - gap, height: h - gap, rx: least < 12 ? 0 : 1.5 * gap, "data-cell": cell };
       const rect = shape(svg, "rect", box);
       const [place, middle] = [grid.placeOf(cell), { x: x + (w - gap) / 2, y: y + (h - gap) / 2 }];
       const label = labelOf(place);
@@ -80,8 +81,9 @@ if (byId("mesh-data")) {
   const floor = arrange();
   const rows = Math.ceil(devices / floor.columns);
   const side = Math.min(52, 460 / floor.columns, 340 / rows);
+  const tall = Math.max(side * rows, Math.min(120, 28 * rows));
   const numberOf = (place) => String(spell(all, place));
-  const deviceCells = draw(byId("devices"), floor, side * floor.columns, side * rows, numberOf);
+  const deviceCells = draw(byId("devices"), floor, side * floor.columns, tall, numberOf);
   byId("devices").querySelector("figcaption").textContent =
     counted(devices, "device") + (deviceCells.length ? floor.about : " are too many to draw");
 

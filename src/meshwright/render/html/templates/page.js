@@ -10,19 +10,16 @@ function element(tag, text) {
   return made;
 }
 
-{
-  const button = byId("theme");
-  const preferred = matchMedia("(prefers-color-scheme: dark)");
-  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : preferred.matches);
-  const show = () => button.setAttribute("aria-pressed", isDark());
-  button.addEventListener("click", () => {
-    root.dataset.theme = isDark() ? "light" : "dark";
-    show();
-  });
-  preferred.addEventListener("change", show);
-  button.hidden = false;
-  show();
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : prefersDark.matches);
+function setTheme(theme = root.dataset.theme) {
+  if (theme) root.dataset.theme = theme;
+  byId("theme").setAttribute("aria-pressed", isDark());
 }
+byId("theme").addEventListener("click", () => setTheme(isDark() ? "light" : "dark"));
+byId("theme").hidden = false;
+prefersDark.addEventListener("change", () => setTheme());
+setTheme();
 
 // Shows the first dozen children of `list`, with a button after `card` for the rest.
 function fold(card, list, noun) {
@@ -58,12 +55,17 @@ document.addEventListener("click", (event) => {
   if (!framed) return;
   event.preventDefault();
   target.focus({ preventScroll: true });
-  const margin = parseFloat(getComputedStyle(target).scrollMarginTop);
+  const margin =
+    parseFloat(getComputedStyle(root).scrollPaddingTop) +
+    parseFloat(getComputedStyle(target).scrollMarginTop);
   scrollBy(0, target.getBoundingClientRect().top - margin); // scrollIntoView moves the notebook too
 });
 
 if (parent !== window) {
   const tell = () => parent.postMessage(Math.ceil(root.getBoundingClientRect().height), "*");
   new ResizeObserver(tell).observe(root);
-  addEventListener("message", tell);
+  addEventListener("message", ({ source, data }) => {
+    if (source === parent && ["light", "dark"].includes(data)) setTheme(data);
+    tell();
+  });
 }

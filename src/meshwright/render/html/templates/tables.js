@@ -1,4 +1,4 @@
-// Sorts a table by the column whose heading is pressed. Unknown figures stay on top.
+// Sorts a table by the column whose heading is pressed. An unknown figure sorts as the largest.
 for (const table of document.querySelectorAll(".sortable table")) {
   const body = table.tBodies[0];
   const headings = [...table.tHead.rows[0].cells];
@@ -11,7 +11,7 @@ for (const table of document.querySelectorAll(".sortable table")) {
       const compare = (a, b) => {
         if (!figures) return sign * natural(a.textContent, b.textContent);
         const [x, y] = [a.dataset.value, b.dataset.value];
-        return x && y ? sign * (x - y) : Boolean(x) - Boolean(y);
+        return sign * (x && y ? x - y : Boolean(y) - Boolean(x));
       };
       const cells = [...body.rows].map((row) => row.cells[heading.cellIndex]);
       body.replaceChildren(...cells.sort(compare).map((cell) => cell.parentElement));

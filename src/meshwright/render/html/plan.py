@@ -1,0 +1,77 @@
+"""The page for a plan: its estimate's panels, the meshes that lost, and each array's layout."""
+
+import dataclasses
+
+from meshwright.model.layout import format_spec, format_type
+from meshwright.model.placed import Placed
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes
+from meshwright.planner import plan as planned
+from meshwright.planner.plan import Plan
+from meshwright.render.html import estimate
+from meshwright.render.html.candidates import candidate_chart
+from meshwright.render.html.content import Page
+from meshwright.render.html.figures import size
+from meshwright.render.html.mesh import mesh_panel
+from meshwright.render.html.tables import Cell, Code, Table, table
+from meshwright.render.words import format_flops, format_mesh, format_seconds
+
+
+def page(plan: Plan) -> Page:
+    cost = plan.estimate
+    priced = estimate.page(dataclasses.replace(cost, findings=plan.findings))
+    arrays = [
+        Placed(one.path, one.dtype, one.shape, one.layout, one.bytes)
+        for one in plan.arguments + plan.results
+    ]
+    source = estimate.priced_listing(cost, plan.findings, _layouts_by_line(plan), {})
+    limit = f"limit {format_bytes(plan.memory_bytes)}" if plan.memory_bytes else ""
+    return dataclasses.replace(
+        priced,
+        kind="plan",
+        facts=[plan.target, format_mesh(plan.mesh_shape), limit, "estimated"],
+        caveats=_context(plan),
+        candidates=candidate_chart(plan.candidates, plan.memory_bytes) if plan.candidates else None,
+        listing=dataclasses.replace(source, heading="Planned layout"),
+        mesh=mesh_panel(plan.mesh_shape, arrays, {}),
+        tables=[_shardings(plan), *priced.tables],
+    )
+
+
+def _context(plan: Plan) -> list[str]:
+    """What the plan can be compared with."""
+    said = [f"No layout in the search is cheaper by more than {plan.gap:.1%}."]
+    if present := plan.present:
+        said.append(
+            f"The program's own layout ({format_mesh(present.mesh) or 'one device'}) takes an "
+            f"estimated {format_seconds(present.seconds)}, and {format_bytes(present.peak_bytes)} "
+            f"at the peak{', which does not fit' if present.fits is False else ''}."
+        )
+    if compiled := plan.compiled:
+        verdict = {True: ", which fits", False: ", which does not fit", None: ""}[compiled.fits]
+        work = "" if compiled.flops is None else f" and does {format_flops(compiled.flops)}"
+        said.append(
+            f"Compiled by {compiled.compiler}, the plan peaks at "
+            f"{format_bytes(compiled.peak_bytes)}{verdict}. Each device sends "
+            f"{format_bytes(compiled.wire_bytes)}{work}."
+        )
+    return said
+
+
+def _layouts_by_line(plan: Plan) -> dict[Source, list[str]]:
+    specs: dict[Source, dict[str, None]] = {}
+    for constraint in plan.constraints:
+        for layout in constraint.results:
+            if constraint.source and layout is not None:
+                specs.setdefault(constraint.source, {})[format_spec(layout)] = None
+    return {source: list(found) for source, found in specs.items()}
+
+
+def _shardings(plan: Plan) -> Table:
+    def row(one: planned.Placed) -> list[Cell]:
+        text = format_type(one.dtype, one.shape, one.layout)
+        return [Code(one.path), Code(text), Code(format_spec(one.layout)), size(one.bytes)]
+
+    arrays = [*plan.arguments, *(result for result in plan.results if not result.updates)]
+    columns = ["Array", "Type", "Spec", ">On a device"]
+    return table("Shardings", columns, arrays, row, columns[-1], "There is no array.")

@@ -1,0 +1,220 @@
+"""The page in a real browser, which starts once for this file and can reach no host."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import meshwright as mw
+from meshwright.model.units import format_bytes
+from meshwright.render.html import check
+from meshwright.render.html.document import document
+from tests.render.html import samples
+from tests.render.html.samples import SHOWN, analysed, line_of
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+FLAGS = [
+    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+    "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND",
+]  # fmt: skip
+CANDIDATES = [
+    ({"data": 8}, 0.003, 3 * 2**20, "slower", "it gathers more"),
+    ({"model": 8}, None, 5 * 2**20, "too large", "it needs 5 MiB"),
+    ({"data": 4, "model": 2}, 0.002, 2**20, "chosen", ""),
+    ({"data": 2, "model": 4}, 0.004, None, "bounded", "it cannot win"),
+]
+
+
+@pytest.fixture(scope="module")
+def tab():
+    if not (program := next(filter(None, map(shutil.which, BROWSERS)), None)):
+        pytest.skip("no Chromium is on PATH")
+    playwright = pytest.importorskip("playwright.sync_api")
+    with (
+        playwright.sync_playwright() as driver,
+        contextlib.closing(driver.chromium.launch(executable_path=program, args=FLAGS)) as browser,
+    ):
+        page = browser.new_page()
+        page.set_default_timeout(30_000)
+        yield page
+
+
+@pytest.fixture
+def visit(tab, tmp_path):
+    """Opens a page from a file. The test fails if it makes a request, or complains."""
+    file, heard = tmp_path / "page.html", []
+
+    def hear(event):
+        heard.append(getattr(event, "url", None) or str(event))
+
+    def load(html, width=1200, scheme="light"):
+        file.write_text(html, encoding="utf-8")
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.emulate_media(color_scheme=scheme)
+        tab.goto(file.as_uri())
+        return tab
+
+    events = ("request", "console", "pageerror", "dialog")
+    for event in events:
+        tab.on(event, hear)
+    yield load
+    for event in events:
+        tab.remove_listener(event, hear)
+    assert set(heard) == {file.as_uri()}
+
+
+def column(page, section, number):
+    return page.locator(f"#{section} tbody td:nth-child({number})").all_text_contents()
+
+
+def row_of(page, word):
+    return page.locator(".listing tr", has=page.locator(f"th:text-is('{line_of(word)}')"))
+
+
+def test_each_line_shows_its_type_and_what_it_sends_copies_and_holds(visit):
+    report = analysed(mw.explain)
+    page = visit(report.to_html())
+    code, types, sent, copied, _ = row_of(page, "matmul").locator("td").all_inner_texts()
+    assert code.strip().startswith('out = jnp.matmul(hidden, down, out_sharding=P("data"))')
+    assert (types.split()[0], sent, copied) == ("f32[512@data,128]", "64.0 KiB", "")
+    _, _, _, copied, held = row_of(page, "history").locator("td").all_inner_texts()
+    assert copied == held == "512 KiB"
+    assert format_bytes(report.peak_bytes) in page.inner_text(".tiles")
+    assert page.locator(".finding").count() == len(report.findings) > 0
+
+
+def test_a_finding_and_its_line_lead_to_each_other_by_keyboard(visit):
+    page = visit(analysed(mw.explain).to_html())
+    page.locator("#finding-0 a").press("Enter")
+    assert "history.at[0]" in page.inner_text(":focus")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert page.get_attribute(":focus", "id") == "finding-0"
+
+
+def test_tables_sort_by_value_from_the_keyboard_and_unknown_is_not_zero(visit):
+    sizes = [(900, 1), (2**20, 1), (4096, None), (10 * 2**10, 1)]
+    sent = tuple(mw.Collective("all-reduce", ("x",), n, n, runs, None) for n, runs in sizes)
+    page = visit(dataclasses.replace(samples.SAVED, collectives=sent).to_html())
+    unknown = "unknown4.0 KiB as often as the data decides"
+    assert column(page, "collectives", 7) == [unknown, "1.0 MiB", "10.0 KiB", "900 B"]
+    page.locator("#collectives th.ranked button").press("Enter")
+    assert column(page, "collectives", 7) == ["900 B", "10.0 KiB", "1.0 MiB", unknown]
+    page.locator("#collectives").get_by_role("button", name="Sent a run").press("Space")
+    assert column(page, "collectives", 5) == ["1.0 MiB", "10.0 KiB", "4.0 KiB", "900 B"]
+    assert page.locator("#collectives [aria-sort]").all_text_contents() == ["Sent a run"]
+
+
+def test_the_schedule_starts_at_its_peak_and_follows_the_keys(visit):
+    report = analysed(mw.explain)
+    memory, page = report.memory, visit(report.to_html())
+    levels = [format_bytes(moment.temporary_bytes) for moment in memory.timeline]
+    held = format_bytes(sum(b.bytes for b in memory.buffers if b.kind == "temporary"))
+    assert f"of which {held} temporaries" in page.inner_text("#steps")
+    page.press("#schedule input", "End")
+    assert f"of which {levels[-1]} temporaries" in page.inner_text("#steps") and levels[-1] != held
+
+
+def test_each_device_is_shown_with_the_block_that_jax_gives_it(visit):
+    page, up = visit(analysed(mw.explain).to_html()), samples.arguments()[1]
+    page.fill("#array-filter", "up")
+    assert page.inner_text("#array-title code") == "f32[128,256@model]"
+    blocks = up.sharding.devices_indices_map(up.shape)
+    for number, device in enumerate(up.sharding.mesh.devices.flat):
+        page.dispatch_event(f"#devices rect:has(+ text:text-is('{number}'))", "pointerover")
+        data, model = np.unravel_index(number, (4, 2))
+        columns = blocks[device][1]
+        assert page.inner_text("#device-readout") == (
+            f"Device {number} (data={data}, model={model}) holds "
+            f"[:, {columns.start}:{columns.stop}], as do 3 others."
+        )
+    fills = page.eval_on_selector_all("#devices rect", "all => all.map(r => r.style.fill)")
+    assert len(set(fills)) == page.locator("#blocks rect").count() == 2
+    page.press("#devices svg", "ArrowLeft")
+    assert page.inner_text("#device-readout b") == "Device 5"
+
+
+def test_a_type_in_a_checked_source_opens_on_the_mesh(visit):
+    cost = analysed(mw.estimate, target="v5e:4x2")
+    page = visit(document(check.page(analysed(mw.check), cost)))
+    assert "no sharding errors. A call takes an estimated" in page.inner_text(".lead")
+    row_of(page, "matmul").locator(".types a").press("Enter")
+    assert page.inner_text("#array-title code") == "f32[512@data,128]"
+    assert page.inner_text("#device-readout").endswith("[0:128, :], as does 1 other.")
+
+
+def test_a_plan_places_its_candidates_by_time_and_memory(visit):
+    page = visit(samples.plan(*CANDIDATES).to_html())
+    assert column(page, "candidates", 3) == ["2 ms", "3 ms", "\u2265 4 ms", "unknown"]
+    assert column(page, "candidates", 4) == ["1.0 MiB", "3.0 MiB", "unknown", "5.0 MiB"]
+    slower, large, chosen, bounded = (
+        page.locator(f".dot[data-outcome='{each[3]}']").bounding_box() for each in CANDIDATES
+    )
+    plot, limit = (page.locator(f"#candidates .{c}").bounding_box() for c in ("plot", "limit"))
+    assert chosen["x"] < slower["x"] < bounded["x"] < plot["x"] + plot["width"] < large["x"]
+    assert large["y"] < limit["y"] < slower["y"] < chosen["y"] < plot["y"] + plot["height"]
+    assert bounded["y"] > plot["y"] + plot["height"]
+
+
+def test_the_theme_follows_the_system_and_then_the_button(visit):
+    def is_dark():
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return sum(json.loads(f"[{colour[4:-1]}]")) < 384
+
+    page = visit(samples.SAVED.to_html(), scheme="dark")
+    assert is_dark() and page.get_attribute("#theme", "aria-pressed") == "true"
+    page.emulate_media(color_scheme="light")
+    assert not is_dark()
+    page.press("#theme", "Enter")
+    assert is_dark()
+
+
+def test_nothing_sticks_out_of_a_narrow_screen(visit, tmp_path):
+    for result in (analysed(mw.explain), samples.plan(*CANDIDATES), samples.hostile(tmp_path)):
+        page = visit(result.to_html(), width=360)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_source_names_and_paths_stay_text(visit, tmp_path):
+    page = visit(samples.hostile(tmp_path).to_html())
+    assert page.locator("img").count() == 0 and page.locator("script").count() == 2
+    assert page.inner_text("h1") == page.inner_text("#array-title b") == SHOWN
+    assert page.inner_text(".listing .comment") == f"# {SHOWN}"
+    assert page.inner_text(".listing .file code").endswith(SHOWN.replace("/", "") + ".py")
+    assert page.text_content("#devices .side") == page.text_content("option") == SHOWN
+
+
+def test_thousands_of_arrays_on_thousands_of_devices(visit):
+    page = visit(samples.huge().to_html())
+    assert page.locator("#devices rect").count() == 4096
+    assert page.inner_text("#array-count") == "3,000 arrays; the first 300 are listed"
+    page.fill("#array-filter", "layer2999")
+    assert page.inner_text("#array-title b") == "params['layer2999']['w']"
+    assert page.locator("#devices .same").count() == 16
+    rows = "all => all.filter(row => row.offsetHeight).length"
+    assert page.eval_on_selector_all("#results tbody tr", rows) == 12
+    assert "the last 2,000 rows" in page.inner_text("#results")
+    page.locator(".listing a[href='#finding-39']").press("Enter")
+    assert page.inner_text("#finding-39 .message") == "at 40" and page.is_visible("#finding-39")
+
+
+def test_a_notebook_holds_several_pages_and_keeps_its_own_styles(visit, tmp_path):
+    """Outputs arrive as JupyterLab's do, through `innerHTML`, in a notebook with light text."""
+    small = mw.check(lambda x: x + 1)(1.0)
+    outputs = [r._repr_html_() for r in (analysed(mw.explain), samples.hostile(tmp_path), small)]
+    page = visit("<!doctype html><body style='color: #eee'><h1>notebook</h1><div></div>")
+    looks = "h => JSON.stringify([getComputedStyle(h), getComputedStyle(h.parentNode).font])"
+    before = page.eval_on_selector("h1", looks)
+    page.eval_on_selector("div", "(cell, html) => cell.innerHTML = html", "".join(outputs))
+    first, second, third = (page.frame_locator("iframe").nth(n) for n in range(3))
+    assert [f.locator("h1").inner_text() for f in (first, second)] == ["layers", SHOWN]
+    first.locator("nav").get_by_text("Mesh", exact=True).press("Enter")
+    assert first.locator("#mesh").evaluate("s => s.getBoundingClientRect().top") < 400
+    assert first.locator("h1").inner_text() == "layers" and page.evaluate("scrollY") == 0
+    page.locator("iframe").nth(2).scroll_into_view_if_needed()
+    page.wait_for_function("document.querySelectorAll('iframe')[2].offsetHeight < 700")
+    third.locator("#theme[aria-pressed=true]").wait_for()
+    assert page.eval_on_selector("h1", looks) == before and page.locator("img").count() == 0
