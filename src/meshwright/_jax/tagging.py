@@ -13,7 +13,7 @@ from typing import Any
 from jax._src import core
 
 from meshwright._jax.frames import line_at
-from meshwright.model.layout import format_type, layout_of, whole
+from meshwright.model.layout import format_axes, format_type, layout_of, whole
 from meshwright.model.source import Source, owner, user_frames
 
 _TAG = re.compile(r"\bmw~(\d+)")
@@ -47,7 +47,9 @@ class Value:
         """The type in JAX's notation, with the Explicit axes that split it."""
         rank = len(self.shape)
         layout = layout_of(self.sharding.spec, rank) if self.sharding else whole(rank)
-        return format_type(self.dtype, self.shape, layout)
+        partial = tuple(sorted(self.sharding.spec.unreduced)) if self.sharding else ()
+        suffix = f"{{U:{format_axes(partial)}}}" if partial else ""
+        return format_type(self.dtype, self.shape, layout) + suffix
 
 
 @dataclass(eq=False, slots=True)
