@@ -7,6 +7,7 @@ import io
 import re
 from pathlib import Path
 
+import jax
 import pytest
 from rich.console import Console
 
@@ -17,6 +18,7 @@ from meshwright.explainer.report import DumpInfo, Line
 from meshwright.model.placed import Placed
 from meshwright.render import terminal
 from meshwright.render.check import types_view
+from meshwright.render.words import format_mesh
 from tests.render.html import samples
 from tests.render.html.samples import HOSTILE, SAVED, SHOWN, analysed
 
@@ -132,6 +134,17 @@ def test_a_plan_draws_whatever_figures_its_search_left(figures):
     assert "cheaper by more than 1.2%" in said and "P(None, 'model')" in said
     assert all(f"x={n} slower" in said for n in range(len(figures)))
     assert ("logarithmic" in said) == (len(figures) > 1)
+
+
+def test_a_real_plan_shows_each_mesh_that_was_tried_and_its_lines_layouts():
+    def step(x, w):
+        return jax.numpy.tanh(x @ w) @ w
+
+    x, w = (jax.ShapeDtypeStruct((rows, 1024), "bfloat16") for rows in (8192, 1024))
+    plan = mw.plan(step, target="v5e:2x2")(x, w)
+    said = words(plan)
+    assert all(f"{format_mesh(c.mesh)} {c.outcome}" in said for c in plan.candidates)
+    assert f"{format_mesh(plan.mesh_shape)} chosen" in said and "tanh(x @ w) @ w P(" in said
 
 
 def test_a_file_name_that_is_not_utf8_can_be_saved_and_printed(tmp_path):

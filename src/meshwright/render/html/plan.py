@@ -25,6 +25,7 @@ def page(plan: Plan) -> Page:
         for one in plan.arguments + plan.results
     ]
     source = estimate.priced_listing(cost, plan.findings, _layouts_by_line(plan), {})
+    about = f"{source.about} A line's layouts include those of its gradients."
     limit = f"limit {format_bytes(plan.memory_bytes)}" if plan.memory_bytes else ""
     return dataclasses.replace(
         priced,
@@ -32,7 +33,7 @@ def page(plan: Plan) -> Page:
         facts=[plan.target, format_mesh(plan.mesh_shape), limit, "estimated"],
         caveats=_context(plan),
         candidates=candidate_chart(plan.candidates, plan.memory_bytes) if plan.candidates else None,
-        listing=dataclasses.replace(source, heading="Planned layout"),
+        listing=dataclasses.replace(source, heading="Layouts", about=about),
         mesh=mesh_panel(plan.mesh_shape, arrays, {}),
         tables=[_shardings(plan), *priced.tables],
     )
