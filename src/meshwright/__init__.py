@@ -1,6 +1,7 @@
 """See what a JAX program copies, sends and keeps on many devices, from a laptop.
 
 Names load on first use, so that `import meshwright` does not import JAX.
+The plugin makes pytest ask to rewrite this package, hence PYTEST_DONT_REWRITE.
 """
 
 import importlib
@@ -29,6 +30,13 @@ if TYPE_CHECKING:
     from meshwright.model.errors import MeshwrightError as MeshwrightError
     from meshwright.model.finding import Finding as Finding
     from meshwright.model.source import Source as Source
+    from meshwright.planner.api import plan as plan
+    from meshwright.planner.autosharding import autoshard as autoshard
+    from meshwright.planner.plan import NoFit as NoFit
+    from meshwright.planner.plan import Plan as Plan
+    from meshwright.planner.verification import Mismatch as Mismatch
+    from meshwright.planner.verification import Verification as Verification
+    from meshwright.planner.verification import verify as verify
     from meshwright.rules.table import register_rule as register_rule
 
 _HOMES = {
@@ -54,6 +62,13 @@ _HOMES = {
     "estimate": "checker.estimation",
     "CheckResult": "checker.results",
     "Estimate": "checker.results",
+    "plan": "planner.api",
+    "autoshard": "planner.autosharding",
+    "NoFit": "planner.plan",
+    "Plan": "planner.plan",
+    "Mismatch": "planner.verification",
+    "Verification": "planner.verification",
+    "verify": "planner.verification",
     "register_rule": "rules.table",
 }
 _SUBMODULES = ("distributed", "testing")

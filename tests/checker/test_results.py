@@ -36,7 +36,7 @@ def test_json_is_versioned_and_keeps_the_form_of_the_saved_sample(analysis, tmp_
     new = json.loads((tmp_path / "new.json").read_text())
     sample = json.loads((SAMPLES / f"{analysis.__name__}-v1.json").read_text())
     assert (new["format"], new["version"]) == (f"meshwright-{analysis.__name__}", 1)
-    assert keys(new) == keys(sample)
+    assert {key: keys(new[key]) for key in sample} == keys(sample)
     assert saved.from_json(type(result), result.to_json(), result._format) == result
 
 

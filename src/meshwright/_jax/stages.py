@@ -93,13 +93,13 @@ def with_program(
             "pass the function first and its arguments after, as in mw.explain(step)(*args)",
         )
     # Wrapping these in a jit of ours would silence the donations of the jit inside.
-    if isinstance(fn, functools.partial) and _is_staged(fn):
+    if isinstance(fn, functools.partial) and is_staged(fn):
         return with_program(fn.func, (*fn.args, *args), fn.keywords | kwargs, action)
-    if inspect.ismethod(fn) and _is_staged(fn):
+    if inspect.ismethod(fn) and is_staged(fn):
         return with_program(fn.__func__, (fn.__self__, *args), kwargs, action)
-    if _is_jit(fn):
+    if is_jit(fn):
         return action(Program(fn, args, kwargs))
-    if not _is_staged(fn):
+    if not is_staged(fn):
         return action(Program(jax.jit(fn), args, kwargs))
     if type(fn).__module__.startswith("equinox"):  # it takes a ShapeDtypeStruct to be static
         args, kwargs = jax.tree.map(hollow_like, (args, kwargs))
@@ -119,16 +119,16 @@ def with_program(
     return action(Program(jax.jit(fn), args, kwargs))
 
 
-def _is_staged(fn: Any) -> bool:
+def is_staged(fn: Any) -> bool:
     """Whether `fn` is jitted, by JAX or by a framework."""
     if isinstance(fn, functools.partial):
-        return _is_staged(fn.func)
+        return is_staged(fn.func)
     if inspect.ismethod(fn):
-        return _is_staged(fn.__func__)
-    return _is_jit(fn) or (callable(getattr(fn, "lower", None)) and not hasattr(fn, "_jit_info"))
+        return is_staged(fn.__func__)
+    return is_jit(fn) or (callable(getattr(fn, "lower", None)) and not hasattr(fn, "_jit_info"))
 
 
-def _is_jit(fn: Any) -> bool:
+def is_jit(fn: Any) -> bool:
     """`functools.wraps` copies a jitted function's attributes onto whatever decorates it."""
     return type(fn).__name__ == "PjitFunction"
 

@@ -189,7 +189,8 @@ def _result(
     if _has_explicit_splits(graph) and len(graph.meshes) == 1:
         steps = partition(simplified(graph), Rules(), {})
         others += silent_moves(steps, graph.sizes, {error.source for error in errors})
-    return CheckResult(name, (*errors, *ranked(others)), True, types, results)
+    mesh = graph.sizes if len(graph.meshes) == 1 else None
+    return CheckResult(name, (*errors, *ranked(others)), True, types, results, mesh)
 
 
 def _has_explicit_splits(graph: Graph) -> bool:

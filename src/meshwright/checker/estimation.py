@@ -22,7 +22,9 @@ from meshwright.hardware.topology import Topology
 from meshwright.model.collective import Collective
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding, ranked
+from meshwright.model.placed import Placed
 from meshwright.model.source import Source
+from meshwright.model.timeline import Moment, fullest_steps
 from meshwright.model.units import format_bytes, plural
 from meshwright.rules.propagation import propagate
 from meshwright.rules.table import Rules
@@ -60,7 +62,13 @@ def price(graph: Graph, target: Target, name: str) -> Estimate:
     rules = Rules()
     layouts = propagate(graph, rules)
     steps = partition(graph, rules, layouts, scatters=target.chip.platform != "cpu")
-    return summed_up(graph, steps, memory_of(graph, steps, layouts), target, name)
+    cost = summed_up(graph, steps, memory_of(graph, steps, layouts), target, name)
+    arguments = tuple(
+        Placed(v.path, v.type.dtype, v.shape, layouts[v], v.type.bytes(layouts[v], graph.sizes))
+        for v in graph.arguments
+        if v.path
+    )
+    return dataclasses.replace(cost, arguments=arguments)
 
 
 def summed_up(
@@ -117,6 +125,9 @@ def summed_up(
         collectives=_collectives(steps),
         lines=tuple(sorted(lines, key=lambda line: -line.seconds)),
         findings=(),
+        timeline=tuple(
+            Moment(memory.levels[n], steps[n].op.source) for n in fullest_steps(memory.levels)
+        ),
     )
     findings = *unknown_primitives(graph), *_doubts(graph, target), *_overflow(result)
     return dataclasses.replace(result, findings=ranked(findings))
@@ -149,7 +160,10 @@ def plausible(target: Target) -> Target:
 
 def own_target(graph: Graph, kind: str | None) -> Target:
     """The machine that the program's arguments are on, given JAX's name for its devices."""
-    count = math.prod(graph.meshes[0].values()) if graph.meshes else 1
+    return target_of_kind(kind, math.prod(graph.meshes[0].values()) if graph.meshes else 1)
+
+
+def target_of_kind(kind: str | None, count: int) -> Target:
     if kind is not None and kind != "cpu":
         words = kind.lower().replace("v5 lite", "v5e").replace("v6 lite", "v6e")
         words = "v5p" if words.endswith("v5") else words

@@ -42,13 +42,15 @@ class Buffer:
 class Memory:
     """Bytes per device. `traffic` is per step. `at_peak` are the `temporaries` alive at `peak`.
 
-    `fresh` are the results that reuse no donated argument.
+    `fresh` are the results that reuse no donated argument. `levels` are the bytes of temporaries
+    at each step.
     """
 
     argument_bytes: int
     output_bytes: int
     at_peak: list[Buffer]
     traffic: list[int]
+    levels: list[int]
     temporaries: list[Buffer]
     fresh: list[Value]
     peak: int
@@ -97,6 +99,7 @@ def memory_of(
         sum(map(run.size, fresh)),
         [buffer for buffer in temporaries if buffer.born <= peak <= buffer.dies],
         traffic,
+        levels[: len(steps)],
         temporaries,
         fresh,
         peak,

@@ -8,8 +8,10 @@ from meshwright.model import saved
 from meshwright.model.collective import Collective
 from meshwright.model.files import write_atomically
 from meshwright.model.finding import Finding
+from meshwright.model.placed import Placed
 from meshwright.model.printable import Printable
 from meshwright.model.source import Source
+from meshwright.model.timeline import Moment
 
 Bound = Literal["arithmetic", "memory", "communication"]
 CHECK_FORMAT = saved.Format("meshwright-check", version=1)
@@ -53,7 +55,8 @@ class CheckResult(_Result):
     """The findings: errors in the order that the program meets them, then the others by cost.
 
     `complete` is False where an error stopped the check, so that more may follow it. `lines` and
-    `result_types` (of the flat results) are as they would be with every fix applied.
+    `result_types` (of the flat results) are as they would be with every fix applied. `mesh` is
+    None unless the program is traced to its end on one mesh.
     """
 
     _view = "check"
@@ -64,6 +67,7 @@ class CheckResult(_Result):
     complete: bool
     lines: tuple[LineTypes, ...]
     result_types: tuple[str, ...]
+    mesh: dict[str, int] | None = None
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -89,7 +93,7 @@ class Estimate(_Result):
     which `bound` names the largest: operations bound by arithmetic, operations bound by memory,
     and the communication that they leave exposed. `peak_bytes` is the sum of arguments, outputs
     that reuse no donated argument, and temporaries. `fits` is None where memory has no limit.
-    `lines` are slowest first.
+    `lines` are slowest first. `timeline` has the temporaries over the call.
     """
 
     _view = "estimate"
@@ -115,3 +119,5 @@ class Estimate(_Result):
     collectives: tuple[Collective, ...]
     lines: tuple[LineCost, ...]
     findings: tuple[Finding, ...]
+    timeline: tuple[Moment, ...] = ()
+    arguments: tuple[Placed, ...] = ()

@@ -1,6 +1,7 @@
 """What `plan` returns: a mesh, a layout for every array, and why."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,17 @@ from meshwright.model.printable import Printable
 from meshwright.model.source import Source
 
 FORMAT = saved.Format("meshwright-plan", version=1)
+
+
+class NoFit(MeshwrightError):
+    """No layout fits in `memory_bytes` a device. The tightest one found has `needed_bytes`.
+
+    `smallest_target` would do, and is None where none was found to.
+    """
+
+    needed_bytes: int
+    memory_bytes: int
+    smallest_target: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,14 +136,14 @@ class Plan(Printable):
         """The positional arguments, with each array replaced by its index in `arguments`."""
         from meshwright.planner.containers import decode
 
-        return decode(self.containers)
+        return decode(self.containers, len(self.arguments))
 
     @property
     def in_specs(self) -> tuple[Any, ...]:
         """A `PartitionSpec` for each array among the positional arguments."""
         import jax
 
-        from meshwright.planner.devices import spec_of
+        from meshwright._jax.rewriting import spec_of
 
         return jax.tree.map(lambda n: spec_of(self.arguments[n].layout), self._positions)
 
@@ -152,7 +164,7 @@ class Plan(Printable):
         import jax
 
         from meshwright.planner.containers import positions_like
-        from meshwright.planner.devices import spec_of
+        from meshwright._jax.rewriting import spec_of
 
         mesh = self.mesh(devices)
         positions = self._positions if like is None else positions_like(self.arguments, like)
@@ -190,6 +202,12 @@ class Plan(Printable):
 def _inconsistency(plan: Plan) -> str | None:
     if not plan.mesh_shape or min(plan.mesh_shape.values()) < 1:
         return f"its mesh is {plan.mesh_shape}"
+    for axis, size in plan.mesh_shape.items():
+        links = plan.links.get(axis)
+        if links is None or math.prod(link.size for link in links) != size:
+            return f"the links of the axis {axis!r} do not have its {size} devices"
+        if not all(0 <= k.dimension < 3 and k.size > 0 and k.stride > 0 for k in links):
+            return f"the axis {axis!r} has an impossible link"
     for array in plan.arguments + plan.results:
         if len(array.layout) != len(array.shape):
             return f"the layout of {array.path} does not have {len(array.shape)} dimensions"

@@ -180,3 +180,11 @@ def test_the_manuals_example_writes_a_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0], {})
     assert (tmp_path / "report.html").read_text(encoding="utf-8").startswith("<!doctype html>")
+
+
+def test_an_estimate_draws_its_schedule_and_a_check_its_mesh():
+    cost = analysed(mw.estimate, target="v5e:4x2")
+    assert max(moment.temporary_bytes for moment in cost.timeline) == cost.temporary_bytes > 0
+    assert cost.arguments == analysed(mw.explain).arrays[:4]
+    assert "fullest:" in words(cost)
+    assert "8 devices, as data=4 by model=2" in words(analysed(mw.check))

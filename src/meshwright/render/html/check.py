@@ -8,6 +8,7 @@ from meshwright.render.html import estimate
 from meshwright.render.html.content import Page, Tile, findings_tile
 from meshwright.render.html.listing import listing
 from meshwright.render.html.mesh import mesh_panel
+from meshwright.render.words import format_mesh
 
 
 def page(result: CheckResult, cost: Estimate | None = None) -> Page:
@@ -24,11 +25,12 @@ def page(result: CheckResult, cost: Estimate | None = None) -> Page:
         return Page(
             kind="check",
             function=result.function,
-            facts=["traced, not compiled"],
+            facts=[format_mesh(result.mesh or {}), "traced, not compiled"],
             lead=_verdict(result),
             tiles=[findings_tile(result.findings), *_counts(result)],
             findings=result.findings,
             listing=listing(about, result.findings, types, remarks, {}),
+            mesh=mesh_panel(result.mesh or {}, (), types),
         )
     findings = tuple(dict.fromkeys((*result.findings, *cost.findings)))
     priced = estimate.page(dataclasses.replace(cost, findings=findings))
@@ -37,7 +39,7 @@ def page(result: CheckResult, cost: Estimate | None = None) -> Page:
         kind="check",
         lead=f"{_verdict(result)} {priced.lead}",
         listing=estimate.priced_listing(cost, findings, types, remarks),
-        mesh=mesh_panel(cost.mesh, (), types),
+        mesh=mesh_panel(cost.mesh, cost.arguments, types),
     )
 
 

@@ -27,7 +27,7 @@ def page(cost: Estimate) -> Page:
         findings=cost.findings,
         listing=priced_listing(cost, cost.findings, {}, {}),
         memory=_memory(cost),
-        mesh=mesh_panel(cost.mesh, (), {}),
+        mesh=mesh_panel(cost.mesh, cost.arguments, {}),
         tables=[collectives_table(cost.collectives)],
     )
 
@@ -87,4 +87,6 @@ def _memory(cost: Estimate) -> MemoryChart:
         "order that they are written. `explain` gives the compiler's own schedule."
     )
     fixed = {"arguments": cost.argument_bytes, "results": cost.output_bytes}
-    return memory_chart(about, fixed, cost.temporary_bytes, cost.capacity_bytes, (), held)
+    return memory_chart(
+        about, fixed, cost.temporary_bytes, cost.capacity_bytes, cost.timeline, held
+    )

@@ -1,0 +1,138 @@
+"""Put sharding constraints into a jaxpr, and run it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax._src import core
+
+from meshwright._jax.jaxprs import EDGE, FFT_KEEPS_BATCH_SPLIT, Site
+from meshwright.model.layout import Layout, partitions
+
+
+@dataclass(slots=True)
+class Edit:
+    """By position: the layouts to take an equation's inputs through, and those of its outputs."""
+
+    reads: dict[int, Sequence[Layout]] = field(default_factory=dict)
+    writes: dict[int, Layout] = field(default_factory=dict)
+
+
+def spec_of(layout: Layout) -> jax.sharding.PartitionSpec:
+    """With no None at the end, as JAX writes the specs of results."""
+    length = max((dim + 1 for dim, axes in enumerate(layout) if axes), default=0)
+    return jax.sharding.PartitionSpec(*partitions(layout[:length]))
+
+
+def run(closed: Any, edits: Mapping[Site, Edit], mesh: Any, args: Sequence[Any]) -> list[Any]:
+    """Evaluate a closed jaxpr with `edits` made, and with its own shardings moved to `mesh`."""
+    edited = _Editor(edits, mesh).jaxpr(closed, ())
+    return core.jaxpr_as_fun(edited)(*args)
+
+
+class _Editor:
+    def __init__(self, edits: Mapping[Site, Edit], mesh: Any) -> None:
+        self.edits, self.mesh = edits, mesh
+        self.templates: dict[Layout, Any] = {}
+
+    def jaxpr(self, closed: Any, site: Site) -> Any:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        eqns: list[Any] = []
+        # Later uses must read a constrained value through its constraint: Shardy would otherwise
+        # redirect them to the end of the next chain of constraints that starts from it.
+        newest: dict[Any, Any] = {}
+        made: dict[tuple[Any, Layout], Any] = {}
+
+        def constrained(atom: Any, layout: Layout, near: Any) -> Any:
+            if isinstance(atom, core.Literal) and not atom.aval.shape:
+                return atom
+            key = id(atom), layout
+            if key not in made:
+                var = made[key] = core.Var(atom.aval)
+                made[id(var), layout] = var
+                eqn = self.constraint(layout).replace(invars=[atom], outvars=[var])
+                eqns.append(eqn.replace(source_info=near.source_info) if near else eqn)
+            return made[key]
+
+        def read(atoms: Sequence[Any], edit: Edit, near: Any) -> list[Any]:
+            found = [newest.get(id(atom), atom) for atom in atoms]
+            for position, route in edit.reads.items():
+                for layout in route:
+                    found[position] = constrained(found[position], layout, near)
+            return found
+
+        def write(variables: Sequence[Any], edit: Edit, near: Any) -> None:
+            for position, layout in edit.writes.items():
+                if not isinstance(var := variables[position], core.DropVar):
+                    newest[id(var)] = constrained(var, layout, near)
+
+        makers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        edge = self.edits.get((*site, EDGE), Edit())
+        write(jaxpr.invars, edge, None)
+        for index, eqn in enumerate(jaxpr.eqns):
+            edit = self.edits.get((*site, index), Edit())
+            invars = read(eqn.invars, edit, eqn)
+            eqns.append(self.equation(eqn, edit, (*site, index)).replace(invars=invars))
+            write(eqn.outvars, edit, eqn)
+        outvars = read(jaxpr.outvars, Edit(), None)
+        for position, route in edge.reads.items():
+            near = makers.get(id(jaxpr.outvars[position]))
+            outvars[position] = read([outvars[position]], Edit({0: route}), near)[0]
+        new = jaxpr.replace(eqns=eqns, outvars=outvars)
+        return new if jaxpr is closed else closed.replace(jaxpr=new)
+
+    def equation(self, eqn: Any, edit: Edit, site: Site) -> Any:
+        name = eqn.primitive.name
+        if name == "fft" and not FFT_KEEPS_BATCH_SPLIT and edit.writes and any(edit.writes[0]):
+            return self.per_device(eqn, edit.writes[0])
+        if name == "shard_map":
+            return eqn.replace(params={**eqn.params, "mesh": self.moved(eqn.params["mesh"])})
+        params = dict(eqn.params)
+        for key, held in eqn.params.items():
+            if key == "branches":
+                params[key] = tuple(self.jaxpr(each, (*site, n)) for n, each in enumerate(held))
+            elif key in _BODIES and name != "pallas_call" and hasattr(held, "eqns"):
+                params[key] = self.jaxpr(held, (*site, key))
+            elif key in ("sharding", "devices", "in_shardings", "out_shardings"):
+                params[key] = self.moved(held)
+        return eqn.replace(params=params)
+
+    def moved(self, held: Any) -> Any:
+        """The program may name the same axes over devices in another order."""
+        if isinstance(held, tuple):
+            return tuple(map(self.moved, held))
+        if isinstance(held, jax.sharding.Mesh):
+            return self.mesh
+        if isinstance(held, jax.NamedSharding) and isinstance(held.mesh, jax.sharding.Mesh):
+            return jax.NamedSharding(self.mesh, held.spec)
+        return held
+
+    def constraint(self, layout: Layout) -> Any:
+        if layout not in self.templates:
+            sharding = jax.NamedSharding(self.mesh, spec_of(layout))
+            shape = jax.ShapeDtypeStruct((self.mesh.size,) * len(layout), "int8")
+            self.templates[layout] = _only_equation(
+                lambda x: jax.lax.with_sharding_constraint(x, sharding), shape
+            )
+        return self.templates[layout]
+
+    def per_device(self, eqn: Any, layout: Layout) -> Any:
+        spec, aval = spec_of(layout), eqn.invars[0].aval
+        local = jax.shard_map(
+            lambda x: eqn.primitive.bind(x, **eqn.params),
+            mesh=self.mesh,
+            in_specs=spec,
+            out_specs=spec,
+            check_vma=False,
+        )
+        mapped = _only_equation(local, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+        return mapped.replace(outvars=eqn.outvars, source_info=eqn.source_info)
+
+
+_BODIES = frozenset({"jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "cond_jaxpr", "body_jaxpr"})
+
+
+def _only_equation(fn: Callable[[Any], Any], argument: Any) -> Any:
+    (eqn,) = jax.make_jaxpr(fn)(argument).eqns
+    return eqn

@@ -1,0 +1,135 @@
+"""Trace a function as if its arguments were on no mesh, and jit another in its image."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax._src import core
+
+from meshwright._jax import jaxprs, mesh_state, stages
+from meshwright.model.errors import MeshwrightError
+
+
+@dataclass(frozen=True, slots=True)
+class Unplaced:
+    """A trace that is the same wherever the arguments are."""
+
+    signature: jaxprs.Signature
+    result_paths: list[str]
+    result_tree: Any
+
+
+def dynamic(program: stages.Program) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments, with None for the static ones."""
+    info, count = program.fn._jit_info, len(program.args)
+    static = {n + count if n < 0 else n for n in info.static_argnums}
+    return (
+        tuple(None if n in static else arg for n, arg in enumerate(program.args)),
+        {key: None if key in info.static_argnames else arg for key, arg in program.kwargs.items()},
+    )
+
+
+def states_shardings(program: stages.Program) -> bool:
+    """Whether the `jit` has `in_shardings` or `out_shardings`."""
+    info = program.fn._jit_info
+    stated = *info.in_shardings_leaves, *info.out_shardings_leaves
+    return any(isinstance(each, jax.NamedSharding | jax.sharding.PartitionSpec) for each in stated)
+
+
+def trace(program: stages.Program, mesh: Any | None) -> Unplaced:
+    """`mesh` is made the current one only if the function cannot be traced without."""
+    bare = replace(with_structs(program), fn=jit_like(program.fn, program.fn._fun))
+
+    def under(current: Any | None) -> Unplaced:
+        with current_mesh(current):
+            traced = stages.trace(bare)
+            return Unplaced(jaxprs.signature(bare), traced.result_paths, traced.inner.out_tree)
+
+    try:
+        return under(None)
+    except Exception:  # a bare PartitionSpec needs a mesh; any other fault comes back below
+        if mesh is None:
+            raise
+    return under(mesh)
+
+
+def with_structs(program: stages.Program, shardings: Sequence[Any] = ()) -> stages.Program:
+    """The same call on `ShapeDtypeStruct`s, which have these flat shardings or none."""
+    leaves, tree = jax.tree.flatten(dynamic(program))
+    structs = list(map(_struct, leaves, shardings or [None] * len(leaves)))
+    args, kwargs = jax.tree.unflatten(tree, structs)
+    named = zip(map(id, leaves), map(id, structs), strict=True)
+    return replace(
+        program,
+        args=tuple(old if new is None else new for old, new in zip(program.args, args, strict=True)),
+        kwargs={key: program.kwargs[key] if new is None else new for key, new in kwargs.items()},
+        names={new: program.names[old] for old, new in named if old in program.names},
+    )
+
+
+def _struct(leaf: Any, sharding: Any | None) -> jax.ShapeDtypeStruct:
+    aval = core.shaped_abstractify(leaf)
+    if type(aval) is not core.ShapedArray:
+        raise MeshwrightError(
+            f"an argument of type {aval} cannot be planned",
+            "pass an array, donate it, and return its new value",
+        )
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+@contextlib.contextmanager
+def current_mesh(mesh: Any | None) -> Iterator[None]:
+    """Make an abstract mesh the current one, or none, whatever the caller has set."""
+    abstract = mesh_state.abstract_setting.swap_local(mesh or jax.sharding.AbstractMesh((), ()))
+    concrete = mesh_state.concrete_setting.swap_local(mesh_state.NO_DEVICES)
+    try:
+        yield
+    finally:
+        mesh_state.concrete_setting.set_local(concrete)
+        mesh_state.abstract_setting.set_local(abstract)
+
+
+def jit_like(jitted: Any, fn: Callable[..., Any]) -> Any:
+    """`fn`, jitted with the options of `jitted` other than its shardings."""
+    info = jitted._jit_info
+    return jax.jit(
+        fn,
+        static_argnums=info.static_argnums,
+        static_argnames=info.static_argnames,
+        donate_argnums=info.donate_argnums,
+        donate_argnames=info.donate_argnames,
+        keep_unused=info.keep_unused,
+        compiler_options=dict(info.compiler_options_kvs) or None,
+    )
+
+
+def with_body(fn: Any, body: Callable[[stages.Program], Any]) -> Any:
+    """A function like `fn` whose `jax.jit` traces `body`, which is given the call that it replaces.
+
+    A framework's jit, a partial application or a bound method keeps its outside.
+    """
+    if isinstance(fn, functools.partial) and stages.is_staged(fn):
+        return functools.partial(with_body(fn.func, body), *fn.args, **fn.keywords)
+    if stages.is_staged(fn) and hasattr(fn, "__func__"):
+        return functools.partial(with_body(fn.__func__, body), fn.__self__)
+    if stages.is_staged(fn) and not stages.is_jit(fn):
+        inner = [name for name, held in vars(fn).items() if stages.is_jit(held)]
+        if len(inner) != 1:
+            raise MeshwrightError(
+                f"cannot find the jax.jit inside this {type(fn).__name__}",
+                "pass a plain function, or one from jax.jit, nnx.jit or eqx.filter_jit",
+            )
+        twin = copy.copy(fn)
+        object.__setattr__(twin, inner[0], with_body(getattr(fn, inner[0]), body))
+        return twin
+    jitted = fn if stages.is_jit(fn) else jax.jit(fn)
+
+    @functools.wraps(jitted._fun, updated=())
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return body(stages.Program(jitted, args, kwargs, written=fn))
+
+    return jit_like(jitted, replacement)

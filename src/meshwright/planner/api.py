@@ -1,0 +1,200 @@
+"""`plan`: choose the mesh and every sharding."""
+
+import dataclasses
+import math
+import numbers
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from meshwright._jax import jaxprs, stages, unplaced
+from meshwright._jax.extras import require_compiler
+from meshwright.checker.estimation import plausible, price, target_of_kind
+from meshwright.checker.failures import cannot_trace
+from meshwright.checker.results import Estimate
+from meshwright.graph.flatten import flatten
+from meshwright.graph.simplify import simplified
+from meshwright.hardware.target import Target, parse_target
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.finding import Finding, ranked
+from meshwright.model.units import parse_bytes
+from meshwright.planner import containers, pins, shortage
+from meshwright.planner.assembly import plan_of
+from meshwright.planner.confirmation import confirmed
+from meshwright.planner.costing import Limits
+from meshwright.planner.headroom import search_within
+from meshwright.planner.meshes import fixed_mesh
+from meshwright.planner.plan import Plan
+from meshwright.planner.search import Search, winner
+from meshwright.planner.subject import subject_of
+
+TIME_LIMIT = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The arguments of `plan`, checked."""
+
+    target: Target | None
+    memory: int | None
+    mesh: Any
+    pins: dict[str, Any]
+    replace: bool
+    confirm: bool
+    time_limit: float
+
+
+def plan(
+    fn: Callable[..., Any],
+    target: str | Target | None = None,
+    memory: str | float | None = None,
+    *,
+    mesh: Mapping[str, int] | Any | None = None,
+    pins: Mapping[str, Any] | None = None,
+    replace: bool = False,
+    confirm: bool = False,
+    time_limit: float | None = TIME_LIMIT,
+) -> Callable[..., Plan]:
+    """A function of `fn`'s arguments that finds the best mesh and shardings for it. Nothing is run.
+
+        plan = mw.plan(step, target="v5e:8x8")(state, batch)
+        fast_step = plan.jit(step)
+
+    `target` is by default the arguments' mesh, or else all of JAX's devices. `memory` limits the
+    estimated peak of a device, by default to most of the chip's. If nothing fits, `NoFit` is raised.
+
+    `mesh` fixes the mesh, as in `{"data": -1, "model": 4}`, and `pins` fixes arguments by path, as
+    in `{"batch": P("data")}`. The program's own constraints and `shard_map`s are kept, and fix the
+    mesh too. So are a jit's `in_shardings` and `out_shardings`, unless you `replace` them.
+
+    `confirm` compiles the plan for the target, and plans again if it does not fit after all.
+    After `time_limit` seconds of search, the best plan so far is returned.
+    """
+    options = options_of(target, memory, mesh, pins, replace, confirm, time_limit)
+
+    def planned(*args: Any, **kwargs: Any) -> Plan:
+        return stages.with_program(fn, args, kwargs, lambda call: plan_program(call, options, args))
+
+    return planned
+
+
+def options_of(
+    target: Any, memory: Any, mesh: Any, pinned: Any, replace: bool, confirm: bool, time_limit: Any
+) -> Options:
+    machine = None if target is None else plausible(parse_target(target))
+    if machine and confirm:
+        require_compiler(machine)
+    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and time_limit >= 0):
+        raise MeshwrightError(f"time_limit is {time_limit!r}", "give seconds, or None for no limit")
+    pinned = pins.checked(pinned)
+    if mesh is None:
+        mesh = next((each.mesh for each in pinned.values() if hasattr(each, "mesh")), None)
+    limit = None if memory is None else parse_bytes(memory)
+    seconds = math.inf if time_limit is None else float(time_limit)
+    return Options(machine, limit, mesh, pinned, replace, confirm, seconds)
+
+
+def plan_program(
+    program: stages.Program,
+    options: Options,
+    own_args: Sequence[Any] | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Plan:
+    """`own_args` are the user's positional arguments, where known."""
+    progress(f"tracing {program.name}")
+    given = _as_given(program)
+    present = simplified(flatten(given)) if given else None
+    current = dict(jax.sharding.get_abstract_mesh().shape)
+    home = present.sizes if present and present.meshes else current
+    target = options.target or _own_target(options.mesh, home, given)
+    sizes = None if options.mesh is None else fixed_mesh(options.mesh, target.size)
+    keeps = given if unplaced.states_shardings(program) and not options.replace else None
+    subject = subject_of(program, sizes or home, options.pins, keeps)
+    sizes = _agreed_mesh(sizes, subject.graph.meshes, target, bool(keeps))
+    pins.require_fit(subject.graph.arguments, sizes)
+
+    def within(memory: int | None) -> Plan:
+        deadline = time.monotonic() + options.time_limit
+        start = Search(subject, target, sizes, Limits(), False, deadline, progress)
+        search, trials = search_within(start, memory)
+        best = winner(trials) or shortage.tightest(search, trials)
+        if best.peak > search.limits.peak:
+            raise shortage.no_fit(search, best)
+        return plan_of(search, trials, best)
+
+    made = within(options.memory)
+    if options.confirm:
+        made = confirmed(made, program, target, options.memory, within, progress)
+    priced: Estimate | None = None
+    if present and len(present.meshes) == 1 and math.prod(home.values()) == target.size > 1:
+        priced = price(present, target, program.name)
+    framework = program.written is not None and own_args is not None
+    positions = containers.positions(program, made.arguments, own_args if framework else None)
+    made = dataclasses.replace(
+        made,
+        present=priced,
+        findings=ranked((*made.findings, *([_KEPT] if keeps else []))),
+        containers=containers.encode(positions),
+    )
+    vars(made)["_positions"] = positions  # the containers themselves, which need no decoding
+    return made
+
+
+_KEPT = Finding(
+    "plan-kept-shardings",
+    "note",
+    None,
+    "the jit's own in_shardings and out_shardings were kept, with their mesh",
+    "let the plan choose these too, with replace=True (--replace)",
+)
+
+
+def _as_given(program: stages.Program) -> jaxprs.Signature | None:
+    """The program with the layout that it came with, if it has one."""
+    leaves = jax.tree.leaves(unplaced.dynamic(program))
+    shardings = jaxprs.named_shardings([getattr(leaf, "sharding", None) for leaf in leaves])
+    if not any(shardings) and not unplaced.states_shardings(program):
+        return None
+    try:
+        return jaxprs.signature(program)
+    except Exception as error:
+        if unplaced.states_shardings(program):
+            raise cannot_trace(program.name, error) from error
+        return None  # that layout is ill typed, and any other fault shows in the plan's own trace
+
+
+def _own_target(mesh: Any, home: Mapping[str, int], given: jaxprs.Signature | None) -> Target:
+    if isinstance(mesh, jax.sharding.Mesh):
+        return target_of_kind(mesh.devices.flat[0].device_kind, mesh.size)
+    if isinstance(mesh, jax.sharding.AbstractMesh):
+        return target_of_kind(None, mesh.size)
+    if given and (count := math.prod(home.values())) > 1:
+        return target_of_kind(given.device_kind, count)
+    return target_of_kind(jax.devices()[0].device_kind, jax.device_count())
+
+
+def _agreed_mesh(
+    asked: dict[str, int] | None, own: list[dict[str, int]], target: Target, keeps: bool
+) -> dict[str, int] | None:
+    """The mesh that the user asked for, or that the program's own shardings name."""
+    distinct = [dict(items) for items in dict.fromkeys(tuple(m.items()) for m in own)]
+    remove = "pass replace=True (--replace)" if keeps else "take the program's shardings out"
+    if len(distinct) > 1:
+        raise MeshwrightError(
+            f"the program uses several meshes, {' and '.join(map(str, distinct))}, and a plan has one",
+            "write every sharding on one mesh",
+        )
+    if distinct and asked and list(asked.items()) != list(distinct[0].items()):
+        raise MeshwrightError(
+            f"the mesh is to be {asked}, but the program's own shardings are on {distinct[0]}",
+            f"leave the mesh out, or {remove}",
+        )
+    if distinct and (size := math.prod(distinct[0].values())) != target.size:
+        raise MeshwrightError(
+            f"the program's own shardings are on {distinct[0]}, but {target} has {target.size} devices",
+            f"name a target of {size}, or {remove}",
+        )
+    return distinct[0] if distinct else asked

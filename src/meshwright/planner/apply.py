@@ -1,0 +1,39 @@
+"""Run a function under a plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from meshwright._jax import rewriting, unplaced
+from meshwright._jax.stages import Program
+from meshwright.model.errors import MeshwrightError
+from meshwright.planner.constraints import edits_of
+from meshwright.planner.fingerprint import require_same_arguments, require_same_program
+from meshwright.planner.plan import Plan
+from meshwright.planner.subject import traced
+
+
+def planned(plan: Plan, fn: Callable[..., Any], mesh: Any) -> Any:
+    """`fn` with the plan's constraints on `mesh`, which may be abstract."""
+    if not callable(fn):
+        raise MeshwrightError(
+            f"expected a function, not {type(fn).__name__}", "pass the step that was planned"
+        )
+
+    def body(call: Program) -> Any:
+        trace, graph = traced(call, plan.mesh_shape)
+        require_same_arguments(plan.arguments, graph.arguments)
+        require_same_program(plan.program, graph)
+        leaves = jax.tree.leaves(unplaced.dynamic(call))
+        for leaf, array in zip(leaves, plan.arguments, strict=True):
+            theirs = jax.typeof(leaf).sharding.mesh
+            if not theirs.empty and theirs != mesh.abstract_mesh:
+                raise MeshwrightError(
+                    f"{array.path} is on {theirs}, and the plan is for {mesh.abstract_mesh}",
+                    "move the arguments first: jax.device_put(args, plan.shardings())",
+                )
+        results = rewriting.run(trace.signature.jaxpr, edits_of(plan, graph), mesh, leaves)
+        return jax.tree.unflatten(trace.result_tree, results)
+
+    return unplaced.with_body(fn, body)

@@ -1,0 +1,48 @@
+"""Put a plan's mesh on real devices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.units import plural
+from meshwright.planner.plan import Plan
+
+
+def mesh_on(plan: Plan, devices: Sequence[Any] | Mesh | None) -> Mesh:
+    """A `Mesh` of the plan's shape is taken as it is laid out. Other devices are put in order."""
+    shape, names = tuple(plan.mesh_shape.values()), tuple(plan.mesh_shape)
+    types = (AxisType.Auto,) * len(names)
+    if isinstance(devices, Mesh) and devices.devices.shape == shape:
+        return Mesh(devices.devices, names, types)
+    given: Any = jax.devices() if devices is None else getattr(devices, "devices", devices)
+    listed = list(np.asarray(given, object).flat)
+    if len(set(listed)) != (count := math.prod(shape)) or len(listed) != count:
+        raise MeshwrightError(
+            f"the plan is for {plural(count, 'device')} ({plan.target}), not {len(set(listed))}",
+            f"pass devices= with {count} of them, or plan for the devices that you have",
+        )
+    grid = _on_links(plan, listed)
+    return jax.make_mesh(shape, names, types, devices=listed) if grid is None else Mesh(grid, names, types)
+
+
+def _on_links(plan: Plan, devices: list[Any]) -> np.ndarray | None:
+    """Each axis on the links that it was priced for, if these are chips of the planned slice."""
+    if not all(hasattr(device, "coords") for device in devices):
+        return None
+    coordinates = np.array([device.coords for device in devices])
+    coordinates -= coordinates.min(0)
+    grid = np.full(tuple(plan.mesh_shape.values()), None, object)
+    for device, place in zip(devices, coordinates, strict=True):
+        index = [0] * grid.ndim
+        for n, axis in enumerate(plan.mesh_shape):
+            for link in plan.links[axis]:
+                step = place[link.dimension] // link.stride % link.size
+                # Going back and forth keeps neighbours in the mesh next to each other.
+                index[n] = index[n] * link.size + (link.size - 1 - step if index[n] % 2 else step)
+        grid[tuple(index)] = device
+    return None if any(device is None for device in grid.flat) else grid

@@ -1,0 +1,113 @@
+"""Number a program's operations on arrays, and tell one program from another.
+
+Scalars take no layout, so a new learning rate or a weakly typed counter is no change.
+"""
+
+import enum
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from meshwright.graph.nodes import Graph, Op, Value
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.layout import format_spec, format_type, whole
+from meshwright.planner.plan import Fingerprint, Placed
+
+REPLAN = "make a new plan with mw.plan"
+
+
+def numbered(graph: Graph) -> list[Op]:
+    """The operations of a graph that is not yet simplified, in the order that a plan counts them."""
+    return [
+        op
+        for op in graph.ops
+        if any(value.shape for value in op.operands + op.results) and not _only_strengthens(op)
+    ]
+
+
+def _only_strengthens(op: Op) -> bool:
+    return op.name == "convert_element_type" and op.operands[0].type.dtype == op.results[0].type.dtype
+
+
+def fingerprint(graph: Graph) -> Fingerprint:
+    names = {value: str(n) for n, value in enumerate(graph.arguments)}
+    texts: dict[Any, str] = {}
+    distinct: dict[str, int] = {}
+    order, wiring = [], hashlib.sha256()
+
+    def name(value: Value) -> str:
+        while value.producer and value.shape and _only_strengthens(value.producer):
+            value = value.producer.operands[0]
+        return names.get(value, "") if value.shape else ""
+
+    for number, op in enumerate(numbered(graph)):
+        key = op.name, op.region, op.settings, *((v.type.text, v.pin) for v in op.operands + op.results)
+        if key not in texts:
+            texts[key] = _text(op)
+        order.append(distinct.setdefault(texts[key], len(distinct)))
+        wiring.update(f"{','.join(map(name, op.operands))};".encode())
+        names.update({value: f"{number}.{n}" for n, value in enumerate(op.results)})
+    wiring.update(",".join(map(name, graph.results)).encode())
+    return Fingerprint(tuple(distinct), tuple(order), wiring.hexdigest()[:16])
+
+
+def _text(op: Op) -> str:
+    operands = ", ".join(_type(v.type.dtype, v.shape) for v in op.operands if v.shape)
+    results = ", ".join(_type(value.type.dtype, value.shape) for value in op.results)
+    settings = [
+        f"{key}={text}"
+        for key, setting in sorted(op.params.items())
+        if key != "weak_type" and (text := _plain(setting))
+    ]
+    settings += [format_spec(value.pin.layout) for value in op.results if value.pin]
+    trips = [f"x{region.trips or '?'}" for region in op.region.enclosing() if region.kind == "loop"]
+    return " ".join([f"{op.name}({operands}) -> {results}", *settings, *trips])
+
+
+def _plain(setting: Any) -> str | None:
+    """A setting as text, if it is one that reads the same in every process."""
+    if isinstance(setting, enum.Enum):
+        return setting.name
+    if isinstance(setting, str) or hasattr(setting, "__index__"):
+        return str(setting)
+    if isinstance(setting, tuple):
+        parts = [_plain(part) for part in setting]
+        return None if None in parts else f"({','.join(map(str, parts))})"
+    return None
+
+
+def _type(dtype: str, shape: Sequence[int]) -> str:
+    return format_type(dtype, shape, whole(len(shape)))
+
+
+def require_same_arguments(planned: Sequence[Placed], arguments: Sequence[Value]) -> None:
+    if len(planned) != len(arguments):
+        old, new = [array.path for array in planned], [value.path for value in arguments]
+        changes = [f"{path} is gone" for path in old if path not in set(new)][:3]
+        changes += [f"{path} is new" for path in new if path not in set(old)][:3]
+        raise MeshwrightError(
+            f"the plan is for {len(old)} arrays, and this call has {len(new)}: {', '.join(changes)}",
+            REPLAN,
+        )
+    for array, value in zip(planned, arguments, strict=True):
+        if (array.dtype, array.shape) != (value.type.dtype, value.shape):
+            raise MeshwrightError(
+                f"{array.path} was {_type(array.dtype, array.shape)} when the plan was made, and "
+                f"is now {_type(value.type.dtype, value.shape)}",
+                REPLAN,
+            )
+
+
+def require_same_program(planned: Fingerprint, graph: Graph) -> None:
+    now, changed = fingerprint(graph), "the program has changed since the plan was made"
+    old, new = ([each.operations[n] for n in each.order] for each in (planned, now))
+    for before, after, op in itertools.zip_longest(old, new, numbered(graph)):
+        if before != after:
+            raise MeshwrightError(
+                f"{changed}: where it had {before or 'ended'}, it now has {after or 'ended'}",
+                f"{REPLAN}; another version of JAX can also trace it differently",
+                op and op.source,
+            )
+    if planned.wiring != now.wiring:
+        raise MeshwrightError(f"{changed}: the same operations now read other values", REPLAN)

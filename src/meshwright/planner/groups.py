@@ -1,0 +1,131 @@
+"""Decide which operations choose a layout, and which follow another's.
+
+Arguments, heavy operations and the edges of loops choose. A light operation follows the operand
+that settles its whole way, and if there is none, as for a broadcast, the operation that uses it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshwright.graph.nodes import Graph, Op, Region, Value
+from meshwright.planner.forms import Form, Forms
+from meshwright.rules.propagation import made_on_the_spot
+from meshwright.rules.table import Rules
+
+_CHOOSERS = frozenset(
+    {"argument", "region_input", "loop_enter", "branch_exit", "manual_enter", "manual_exit"}
+)
+
+
+class Lead(NamedTuple):
+    """The array in slot `ours` takes the layout of slot `theirs` of `op`. Results follow operands."""
+
+    op: Op
+    theirs: int
+    ours: int
+
+
+@dataclass(slots=True)
+class Groups:
+    """Every operation on arrays, with its form. Those without a lead choose for their group.
+
+    `makers` give the operation and slot that each value comes from. Values that are `free` are
+    made afresh in whatever layout is needed. A hub is a copy that several users share.
+    """
+
+    forms: dict[Op, Form] = field(default_factory=dict)
+    leads: dict[Op, Lead] = field(default_factory=dict)
+    makers: dict[Value, tuple[Op, int]] = field(default_factory=dict)
+    free: set[Value] = field(default_factory=set)
+    hubs: set[Op] = field(default_factory=set)
+
+    def leaders_first(self) -> list[Op]:
+        """The operations, each after the one that it follows."""
+        order: dict[Op, None] = {}
+        for op in self.forms:
+            chain = []
+            while op not in order:
+                chain.append(op)
+                if op not in self.leads:
+                    break
+                op = self.leads[op].op
+            order.update(dict.fromkeys(reversed(chain)))
+        return list(order)
+
+    def roots(self) -> dict[Op, Op]:
+        found: dict[Op, Op] = {}
+        for op in self.leaders_first():
+            found[op] = found[self.leads[op].op] if op in self.leads else op
+        return found
+
+
+def group(graph: Graph, rules: Rules, twins: Mapping[Value, Value]) -> Groups:
+    """Group the operations of `graph`, and add hubs to it. A result has the layout of its twin."""
+    groups, forms = Groups(free=made_on_the_spot(graph, rules)), Forms()
+    twins = {**twins, **{value: tie[0] for tie in graph.ties for value in tie[1:]}}
+    top = next((list(op.region.enclosing())[-1] for op in graph.ops), Region("program"))
+    arguments = [Op("argument", [], [value], {}, top, None) for value in graph.arguments]
+    #: For a value whose group has chosen: how many of its dimensions may be split, and how late.
+    settled: dict[Value, tuple[int, int]] = {}
+    drifting = []
+    for index, op in enumerate(arguments + graph.ops):
+        if not any(value.shape for value in op.operands + op.results):
+            continue
+        form, first = forms.of(op, rules[op]), len(op.operands)
+        groups.forms[op] = form
+        groups.makers.update({value: (op, first + n) for n, value in enumerate(op.results)})
+        freedom = len(form.splittable)
+        guides = [n for n, value in enumerate(op.operands) if value in settled and form.spans(n)]
+        if op.results and op.results[0] in twins:
+            groups.leads[op] = Lead(*groups.makers[twins[op.results[0]]], first)
+        elif _chooses(op, rules, groups) or not freedom:
+            pass
+        elif guides:
+            slot = max(guides, key=lambda n: settled[op.operands[n]])
+            groups.leads[op] = Lead(*groups.makers[op.operands[slot]], slot)
+            if rules[op].family == "elementwise":
+                freedom = settled[op.operands[slot]][0]
+        elif op.results and form.spans(first):
+            drifting.append(op)
+            continue
+        if freedom:
+            settled.update(dict.fromkeys(op.results, (freedom, index)))
+    users = graph.users()
+    for op in drifting:
+        value = op.results[0]
+        if user := next((each for each in users.get(value, ()) if each in groups.forms), None):
+            groups.leads[op] = Lead(user, user.operands.index(value), len(op.operands))
+    _add_hubs(graph, rules, groups, forms)
+    return groups
+
+
+def _chooses(op: Op, rules: Rules, groups: Groups) -> bool:
+    if op.results and op.results[0] in groups.free:
+        return False
+    heavy = rules[op].family in ("contraction", "kernel") or op.name.startswith(("gather", "scatter"))
+    return heavy or op.name in _CHOOSERS or any(value.pin for value in op.results)
+
+
+def _add_hubs(graph: Graph, rules: Rules, groups: Groups, forms: Forms) -> None:
+    """XLA moves a value once for all who need it in one layout, so give them a copy to share."""
+    roots = groups.roots()
+    away: dict[tuple[Value, Region], list[tuple[Op, int]]] = {}
+    for op in graph.ops:
+        for slot, value in enumerate(op.operands):
+            arrives = value.shape and value in groups.makers and value not in groups.free
+            if arrives and roots[groups.makers[value][0]] is not roots[op]:
+                away.setdefault((value, op.region), []).append((op, slot))
+    before: dict[Op, list[Op]] = {}
+    for (value, region), uses in away.items():
+        if len(uses) > 1:
+            user, copy = uses[0][0], Value(value.type, value.manual)
+            hub = copy.producer = Op("copy", [value], [copy], {}, region, user.source, user.scopes)
+            groups.forms[hub], groups.makers[copy] = forms.of(hub, rules[hub]), (hub, 1)
+            groups.hubs.add(hub)
+            before.setdefault(user, []).append(hub)
+            for op, slot in uses:
+                op.operands[slot] = copy
+    graph.ops = [each for op in graph.ops for each in (*before.get(op, ()), op)]
+    arguments = [op for op in groups.forms if op.name == "argument"]
+    groups.forms = {op: groups.forms[op] for op in arguments + graph.ops if op in groups.forms}

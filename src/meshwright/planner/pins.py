@@ -1,0 +1,74 @@
+"""The layouts that the user fixes for arguments, by path."""
+
+import difflib
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.sharding import NamedSharding, PartitionSpec
+
+from meshwright.graph.nodes import Pin, Value
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.layout import AxisSizes, axes_in, format_spec, layout_of, ways
+from meshwright.planner.state import keys_of
+
+
+def checked(pins: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(pins, Mapping | None):
+        raise MeshwrightError(f"pins is {pins!r}", "give a dict, as in {'batch': P('data')}")
+    for path, spec in (pins or {}).items():
+        if not isinstance(path, str) or not isinstance(spec, PartitionSpec | NamedSharding):
+            raise MeshwrightError(
+                f"cannot pin {path!r} to {spec!r}",
+                "map a path to a PartitionSpec, as in {'params.embed': P('model')}",
+            )
+    return dict(pins or {})
+
+
+def pin_arguments(arguments: Sequence[Value], pins: Mapping[str, Any]) -> None:
+    """A path names an array or all that is below it, and `*` stands for any text. Later pins win."""
+    paths = ["/".join(keys_of(value.path or "")) for value in arguments]
+    chosen = {}
+    for path, sharding in pins.items():
+        pattern = "/".join(keys_of(path))
+        found = [
+            value
+            for value, own in zip(arguments, paths, strict=True)
+            if fnmatch.fnmatchcase(own, pattern) or fnmatch.fnmatchcase(own, f"{pattern}/*")
+        ]
+        if not found:
+            near = difflib.get_close_matches(pattern, paths, n=1, cutoff=0)
+            hint = f"did you mean {near[0].replace('/', '.')}?" if near else "leave pins out"
+            raise MeshwrightError(f"no argument has the path {path!r}", hint)
+        chosen.update(dict.fromkeys(found, getattr(sharding, "spec", sharding)))
+    for value, spec in chosen.items():
+        if any(spec.partitions[len(value.shape) :]):
+            raise MeshwrightError(
+                f"{spec} has more dimensions than {value.path}, {value.type.text}",
+                "pin it with a shorter spec, or narrow the path",
+            )
+        parts = enumerate(spec.partitions)
+        loose = frozenset(dim for dim, part in parts if part is PartitionSpec.UNCONSTRAINED)
+        value.pin = Pin(layout_of(spec, len(value.shape)), loose)
+
+
+def require_fit(arguments: Sequence[Value], sizes: AxisSizes | None) -> None:
+    """`sizes` is None where the mesh is still to be found."""
+    for value in arguments:
+        if value.pin is None:
+            continue
+        layout = value.pin.layout
+        axes, what = axes_in(layout), f"{value.path} is pinned to {format_spec(layout)}"
+        if stray := [axis for axis in axes if axis not in (sizes or ())]:
+            raise MeshwrightError(
+                f"{what}, but {f'the mesh {sizes} has' if sizes else 'there is'} no axis {stray[0]!r}",
+                "use its axes" if sizes else f"fix the mesh too, as in mesh={{{stray[0]!r}: -1}}",
+            )
+        if len(set(axes)) < len(axes):
+            raise MeshwrightError(f"{what}, which uses an axis twice", "use each axis once")
+        for size, dim in zip(value.shape, layout, strict=True):
+            if size % (count := ways(dim, sizes or {})):
+                raise MeshwrightError(
+                    f"{what}, but {count} shards do not divide its dimension of {size}",
+                    "pin another dimension, or pad this one",
+                )

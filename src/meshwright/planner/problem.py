@@ -1,0 +1,75 @@
+"""A choice of one label for each node, with costs on labels and on pairs of linked labels.
+
+Every label and every pair is a column. A linear function is one array over all the columns, and
+a block is the run of columns of one node or one link.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Link:
+    """Two nodes whose costs interact. `ports` map each end's labels to rows, and to columns."""
+
+    ends: tuple[int, int]
+    ports: tuple[np.ndarray, np.ndarray]
+    shape: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Row:
+    """A limit on a linear function. Going over costs `penalty` a unit."""
+
+    values: np.ndarray
+    limit: float
+    penalty: float = math.inf
+
+
+class Blocks:
+    """The columns of some nodes, then those of their links."""
+
+    def __init__(self, labels: list[int], links: list[Link]) -> None:
+        self.labels, self.links = labels, links
+        self.starts = np.cumsum([0, *labels, *(math.prod(link.shape) for link in links)])
+        self.size = int(self.starts[-1])
+
+    def of(self, function: np.ndarray, block: int) -> np.ndarray:
+        return function[self.starts[block] : self.starts[block + 1]]
+
+    def within(self, labels: np.ndarray) -> np.ndarray:
+        """The place in each block that a label for each node picks."""
+        pairs = [
+            link.ports[0][labels[link.ends[0]]] * link.shape[1]
+            + link.ports[1][labels[link.ends[1]]]
+            for link in self.links
+        ]
+        return np.array([*labels, *pairs], int)
+
+    def value(self, function: np.ndarray, labels: np.ndarray) -> float:
+        return float(function[self.starts[:-1] + self.within(labels)].sum())
+
+
+@dataclass(slots=True)
+class Problem:
+    """Minimise `cost` under `rows`. `missing_row` gives a further one that some labels break."""
+
+    blocks: Blocks
+    cost: np.ndarray
+    rows: list[Row] = field(default_factory=list)
+    missing_row: Callable[[np.ndarray], Row | None] = lambda labels: None
+
+    def judge(self, labels: np.ndarray) -> float:
+        """The cost of `labels`, which is infinite if they break a limit. It may add to `rows`."""
+        columns = self.blocks.starts[:-1] + self.blocks.within(labels)
+        total = float(self.cost[columns].sum())
+        for row in self.rows:
+            if (excess := row.values[columns].sum() - row.limit) > 0:
+                total += excess * row.penalty
+        if total < math.inf and (missing := self.missing_row(labels)):
+            self.rows.append(missing)
+            return math.inf
+        return total

@@ -1,0 +1,164 @@
+"""Solve one mesh after another, and keep the best layout that fits."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.checker.memory import Memory, memory_of
+from meshwright.checker.partition import Step, partition
+from meshwright.graph.nodes import Graph, Op, Value
+from meshwright.hardware.target import Target
+from meshwright.model.layout import Layout, whole
+from meshwright.planner.costing import Costing, Limits
+from meshwright.planner.forms import Way
+from meshwright.planner.ledger import Ledger, ledger_of
+from meshwright.planner.meshes import meshes
+from meshwright.planner.problem import Problem
+from meshwright.planner.solving import solve
+from meshwright.planner.subject import Subject
+from meshwright.rules.placement import Placement
+from meshwright.rules.rule import Rule
+
+#: A later mesh, which is no simpler, must be this much faster to be chosen.
+MARGIN = 0.005
+#: Three axes make a problem about this much larger than two, and get this many columns in all.
+_GROWTH, _THREE_AXIS_COLUMNS = 12, 1_500_000
+_MOST_TIGHTENINGS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """A way for every operation on one mesh, as `estimate`'s own model sees it."""
+
+    graph: Graph
+    ways: dict[Op, Way]
+    layouts: dict[Value, Layout]
+    steps: list[Step]
+    memory: Memory
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One mesh's best `seconds`, with its local and communicating parts, and a `bound` below it.
+
+    All are infinite where nothing was found to fit. Only a leader at its time is `arranged`.
+    """
+
+    sizes: dict[str, int]
+    bound: float = 0.0
+    seconds: float = math.inf
+    local: float = math.inf
+    peak: float = math.inf
+    arranged: Arrangement | None = None
+    limited: bool = False
+    tried: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """One search's settings. `sizes` fixes the mesh, and `deadline` is by `time.monotonic`."""
+
+    subject: Subject
+    target: Target
+    sizes: dict[str, int] | None
+    limits: Limits
+    recompute: bool
+    deadline: float
+    progress: Callable[[str], None]
+
+    def ledger(self) -> Ledger:
+        subject, chip = self.subject, self.target.chip
+        return ledger_of(subject.graph, subject.rules, subject.groups, chip, recompute=self.recompute)
+
+    def trials(self) -> Iterator[Trial]:
+        """One for each mesh. The last that is arranged is the best."""
+        ledger, cutoff, largest, spent = self.ledger(), math.inf, 0, 0
+        for sizes in self.meshes():
+            if len(sizes) == 3 and not self.sizes:
+                spent += largest * _GROWTH
+                if spent > _THREE_AXIS_COLUMNS:
+                    return
+            if time.monotonic() >= self.deadline and cutoff < math.inf:
+                yield Trial(sizes, tried=False)
+                continue
+            self.progress(f"planning {self.subject.name} on the mesh {sizes}")
+            costing = Costing(ledger, self.target, sizes)
+            if len(sizes) < 3:
+                largest = max(largest, costing.blocks.size)
+            trial = self._trial(costing, cutoff)
+            if trial.arranged:
+                cutoff = trial.seconds * (1 - MARGIN)
+            yield trial
+
+    def meshes(self) -> list[dict[str, int]]:
+        if self.sizes:
+            return [self.sizes]
+        return [sizes for axes in (1, 2, 3) for sizes in meshes(self.target, axes)]
+
+    def _trial(self, costing: Costing, cutoff: float) -> Trial:
+        """The search's memory is a sum of parts, so `estimate`'s model has the last word on it."""
+        sizes, limits, bound = dict(costing.sizes), self.limits, None
+        for _ in range(_MOST_TIGHTENINGS):
+            problem = costing.problem(limits)
+            solution = solve(problem, cutoff, self.deadline)
+            bound = solution.bound if bound is None else bound
+            if solution.labels is None:
+                break
+            peak = float(costing.levels(solution.labels).max())
+            local = costing.blocks.value(costing.local, solution.labels)
+            trial = Trial(sizes, bound, solution.value, local, peak, limited=bool(problem.rows[1:]))
+            if solution.value >= cutoff:
+                return trial
+            arranged = self.arrange(costing, solution.labels)
+            if (excess := arranged.memory.peak_bytes - self.limits.peak) <= 0:
+                return dataclasses.replace(trial, peak=arranged.memory.peak_bytes, arranged=arranged)
+            limits = limits._replace(peak=peak - excess)
+        return Trial(sizes, bound or 0.0)
+
+    def tightest(self, costing: Costing) -> Trial:
+        """The layout on one mesh that needs the least memory, as far as can be found."""
+        timed = costing.problem(Limits())
+        labels = solve(timed, deadline=self.deadline).labels
+        assert labels is not None  # with no limits, every choice will do
+        tie_break = timed.cost / (timed.judge(labels) or 1.0)
+        held, best = np.zeros(costing.blocks.size), labels
+        for _ in range(_MOST_TIGHTENINGS):  # each round weighs the last one's fullest moment too
+            levels = costing.levels(labels)
+            held += costing.held_at(int(levels.argmax()))
+            cost = held + tie_break * levels.max() * 1e-7
+            labels = solve(Problem(costing.blocks, cost), deadline=self.deadline).labels
+            assert labels is not None
+            best = min(best, labels, key=lambda each: costing.levels(each).max())
+            if costing.levels(labels).argmax() == levels.argmax():
+                break
+        arranged, local = self.arrange(costing, best), costing.blocks.value(costing.local, best)
+        peak = arranged.memory.peak_bytes
+        return Trial(dict(costing.sizes), 0.0, timed.judge(best), local, peak, arranged, True)
+
+    def arrange(self, costing: Costing, labels: np.ndarray) -> Arrangement:
+        rules, tracks = self.subject.rules, costing.ledger.track_of
+        graph = dataclasses.replace(self.subject.graph, meshes=[dict(costing.sizes)])
+        way_on = functools.cache(lambda track: costing.way(track, labels))
+        ways = {op: way_on(track) for op, track in tracks.items()}
+        values = [v for op in graph.ops for v in op.operands + op.results] + graph.arguments
+        layouts = {value: whole(len(value.shape)) for value in values + graph.constants}
+        for op, way in ways.items():
+            layouts.update(zip(op.results, way.stored, strict=True))
+
+        @functools.cache
+        def at_full_size(way: Way, rule: Rule) -> Placement:
+            return dataclasses.replace(way.placement, flops=way.placement.flops * rule.flops)
+
+        chosen = {op: at_full_size(way, rules[op]) for op, way in ways.items()}
+        steps = partition(graph, rules, layouts, scatters=costing.routes.scatters, chosen=chosen)
+        memory = memory_of(graph, steps, layouts, recompute=self.recompute)
+        return Arrangement(graph, ways, layouts, steps, memory)
+
+
+def winner(trials: list[Trial]) -> Trial | None:
+    return next((trial for trial in reversed(trials) if trial.arranged), None)

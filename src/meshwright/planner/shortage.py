@@ -1,0 +1,95 @@
+"""When nothing fits: by how much, because of what, and what would do."""
+
+import contextlib
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from meshwright.hardware.target import MAX_DEVICES, Target, parse_target
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.layout import format_type
+from meshwright.model.source import Source
+from meshwright.model.units import format_bytes
+from meshwright.planner.costing import Costing
+from meshwright.planner.plan import NoFit
+from meshwright.planner.search import Arrangement, Search, Trial
+from meshwright.planner.state import keys_of
+
+_BLAMED = 4
+
+
+def tightest(search: Search, trials: list[Trial]) -> Trial:
+    """The layout that needs the least memory, on any of the meshes that were tried."""
+    ledger, found = search.ledger(), []
+    for trial in trials:
+        found.append(search.tightest(Costing(ledger, search.target, trial.sizes)))
+        if time.monotonic() >= search.deadline:
+            break
+    return min(found, key=lambda each: each.peak)
+
+
+def no_fit(search: Search, least: Trial) -> NoFit:
+    assert least.arranged is not None
+    limit, needed = int(search.limits.peak), int(least.peak)
+    blamed = _largest(least.arranged)
+    enough, largest = _smallest_target(search)
+    if enough:
+        fix = f"use {enough}, the smallest target on which it fits; or make the values above smaller"
+    else:
+        fix = "use a smaller batch, donate the state, or recompute with jax.checkpoint"
+        if search.sizes:
+            fix += "; the mesh is fixed, so no larger target was tried"
+        elif largest:
+            fix += f"; it fits no target up to {largest} either"
+    error = NoFit(
+        f"`{search.subject.name}` does not fit in {format_bytes(limit)} a device on {search.target}: "
+        f"the tightest layout found needs an estimated {format_bytes(needed)}, which is "
+        f"{format_bytes(needed - limit)} too much. The largest parts are "
+        + "; ".join(f"{format_bytes(size)} for {what}" for (what, _), size in blamed),
+        fix,
+        next((source for (_, source), _ in blamed if source), None),
+    )
+    error.needed_bytes, error.memory_bytes = needed, limit
+    error.smallest_target = enough and str(enough)
+    return error
+
+
+def _largest(arranged: Arrangement) -> list[tuple[tuple[str, Source | None], int]]:
+    graph, layouts = arranged.graph, arranged.layouts
+    sizes: Counter[tuple[str, Source | None]] = Counter()
+    for value in graph.arguments:
+        name = f"the argument `{keys_of(value.path or '?')[0]}`"
+        sizes[name, None] += value.type.bytes(layouts[value], graph.sizes)
+    sizes["results that replace no donated argument", None] = arranged.memory.output_bytes
+    sizes["constants", None] = sum(v.type.bytes(layouts[v], graph.sizes) for v in graph.constants)
+    for buffer in arranged.memory.at_peak:
+        value, source = buffer.value, buffer.op.source if buffer.op else None
+        array = format_type(value.type.dtype, value.shape, layouts[value])
+        sizes[f"{array} from {source}" if source else array, source] += buffer.bytes
+    return (+sizes).most_common(_BLAMED)
+
+
+def _smallest_target(search: Search) -> tuple[Target | None, Target | None]:
+    """The first larger target that fits, if any, and the last that did not."""
+    largest = None
+    for target in () if search.sizes else _larger(search.target):
+        if time.monotonic() >= search.deadline:
+            break
+        larger = dataclasses.replace(search, target=target)
+        if any(trial.arranged for trial in larger.trials()):
+            return target, largest
+        largest = target
+    return None, largest
+
+
+def _larger(target: Target) -> Iterator[Target]:
+    """Standard sizes of the same chip, up to 64 times as many."""
+    count = 1 << target.size.bit_length()
+    while count <= min(MAX_DEVICES, 64 * target.size):
+        if not target.chip.torus_dims:
+            yield Target(target.chip, (count,))
+        else:
+            with contextlib.suppress(MeshwrightError):  # no slice has that many chips
+                yield Target(target.chip, parse_target(f"{target.chip.name}:{count}").shape)
+        count *= 2

@@ -1,0 +1,96 @@
+"""A program made ready for the search: traced, simplified, pinned and grouped."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright._jax import jaxprs, unplaced
+from meshwright._jax.stages import Program
+from meshwright.checker.failures import cannot_trace
+from meshwright.graph.flatten import flatten
+from meshwright.graph.nodes import Graph, Op, Pin, Region, Value
+from meshwright.graph.simplify import simplified
+from meshwright.mesh.construction import abstract_mesh
+from meshwright.model.errors import MeshwrightError
+from meshwright.model.layout import AxisSizes, layout_of
+from meshwright.planner.fingerprint import fingerprint, numbered
+from meshwright.planner.groups import Groups, group
+from meshwright.planner.pins import pin_arguments
+from meshwright.planner.plan import Fingerprint
+from meshwright.planner.state import updates
+from meshwright.rules.table import Rules
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """`updates` maps results to arguments by position. `numbers` are those that a plan saves."""
+
+    name: str
+    graph: Graph
+    rules: Rules
+    groups: Groups
+    result_paths: list[str]
+    updates: dict[int, int]
+    fingerprint: Fingerprint
+    numbers: dict[Op, int]
+
+
+def traced(program: Program, sizes: AxisSizes | None) -> tuple[unplaced.Unplaced, Graph]:
+    """`sizes` are those of the mesh that the program's own specs may be meant for."""
+    try:
+        trace = unplaced.trace(program, abstract_mesh(sizes) if sizes else None)
+    except MeshwrightError:
+        raise
+    except Exception as error:
+        raise cannot_trace(program.name, error) from error
+    return trace, flatten(trace.signature, region_inputs=True)
+
+
+def subject_of(
+    program: Program,
+    sizes: AxisSizes | None,
+    pins: Mapping[str, Any],
+    stated: jaxprs.Signature | None,
+) -> Subject:
+    """`stated` is the program as given, if its `jit`'s own shardings are to be kept."""
+    trace, graph = traced(program, sizes)
+    _require_auto(graph)
+    mark, numbers = fingerprint(graph), {op: n for n, op in enumerate(numbered(graph))}
+    arguments, donated, rules = graph.arguments, graph.donated, Rules()
+    # The devices hold an argument whether or not the step reads it.
+    graph = dataclasses.replace(simplified(graph), arguments=arguments, donated=donated)
+    for op in graph.ops:
+        if op.name == "fft" and op.writes:
+            op.name = "local_fft"
+    pairs = updates(graph, rules, trace.result_paths)
+    top = next((list(op.region.enclosing())[-1] for op in graph.ops), Region("program"))
+    for position, value in enumerate(graph.results):
+        result = graph.results[position] = Value(value.type)
+        source = value.producer.source if value.producer else None
+        result.producer = Op("result", [value], [result], {}, top, source)
+        graph.ops.append(result.producer)
+    if stated:
+        shardings = *stated.declared, *stated.out_shardings
+        for value, sharding in zip(arguments + graph.results, shardings, strict=True):
+            if sharding is not None:
+                value.pin = Pin(layout_of(sharding.spec, len(value.shape)))
+                graph.meshes.append(dict(sharding.mesh.shape))
+    pin_arguments(arguments, pins)
+    twins = {}
+    for result, argument in ((graph.results[r], arguments[a]) for r, a in pairs.items()):
+        argument.pin = argument.pin or result.pin
+        if result.pin is None:
+            twins[result] = argument
+    groups = group(graph, rules, twins)
+    return Subject(program.name, graph, rules, groups, trace.result_paths, pairs, mark, numbers)
+
+
+def _require_auto(graph: Graph) -> None:
+    for op in graph.ops:
+        if axes := [axis for value in op.results for axis in value.type.explicit]:
+            raise MeshwrightError(
+                f"this line's types name the Explicit axis {axes[0]!r}, which leaves a plan no choice",
+                "make the mesh's axes Auto, as mw.make_mesh does; or price it with mw.estimate",
+                op.source,
+            )

@@ -1,0 +1,137 @@
+"""A plan: the mesh, what it costs, where each array goes, and what else was tried."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from meshwright.checker.results import Estimate
+from meshwright.model.layout import format_spec, format_type, whole
+from meshwright.model.units import format_bytes
+from meshwright.planner.plan import Candidate, Link, Placed, Plan
+from meshwright.planner.state import keys_of
+from meshwright.render.terminal import finding_view, hanging, table
+from meshwright.render.words import format_flops, format_mesh, format_seconds
+
+_ROWS = 16
+
+
+def view(plan: Plan, everything: bool = False) -> Group:
+    rows = None if everything else _ROWS
+    fresh = [result for result in plan.results if result.updates is None and result.shape]
+    parts: list[RenderableType] = [summary(plan)]
+    for title, arrays in ("Arguments", plan.arguments), ("Other results", fresh):
+        columns = "~path", ">arrays", "~type", "~spec", ">a device"
+        parts += table(title, columns, _grouped(arrays), _array_row, rows, "with --all")
+    if plan.candidates[1:]:
+        title = "Meshes, by the search's own measure, which charges half for hidden communication"
+        columns = "mesh", ">time", ">memory", "~outcome"
+        parts += table(title, columns, plan.candidates, _candidate_row, rows and rows // 2, "with --all")
+    for finding in plan.findings:
+        parts += ["", finding_view(finding)]
+    return Group(*parts)
+
+
+def summary(plan: Plan) -> Group:
+    """The mesh, and the estimates beside those of the present layout and the compiler's figures."""
+    title = f"Plan for `{plan.function}` on {plan.target}, per device. Times are estimates."
+    torus = "x" in plan.target.rpartition(":")[2]
+    places = (f"{a}={size} ({_place(plan.links[a], torus)})" for a, size in plan.mesh_shape.items())
+    limit = "none" if plan.memory_bytes is None else format_bytes(plan.memory_bytes)
+    facts = {
+        "mesh": ", ".join(places),
+        "search": f"within {plan.gap:.1%} of the best on the meshes tried; memory limit {limit}",
+    }
+    if plan.present:
+        facts["saves"] = savings(plan.estimate, plan.present)
+    columns = {"plan": _figures(plan.estimate)}
+    if plan.present:
+        columns[f"present ({format_mesh(plan.present.mesh)})"] = _figures(plan.present)
+    if compiled := plan.compiled:
+        fits = {True: "fits", False: "does not fit", None: "no limit"}[compiled.fits]
+        facts["compiled"] = f"{fits}, by {compiled.compiler}"
+        columns["compiled"] = {
+            "memory": format_bytes(compiled.peak_bytes),
+            "sent": format_bytes(compiled.wire_bytes),
+            "matrix products": "unknown" if compiled.flops is None else format_flops(compiled.flops),
+        }
+    return Group(
+        Text(title, "bold"),
+        *(hanging(Text(f"  {label:10}", "blue"), text) for label, text in facts.items()),
+        *table(
+            "",
+            ["", *(f">{name}" for name in columns)],
+            list(columns["plan"]),
+            lambda label: [label, *(column.get(label, "") for column in columns.values())],
+        ),
+    )
+
+
+def savings(planned: Estimate, present: Estimate) -> str:
+    def change(new: float, old: float, noun: str) -> str:
+        share = new / old - 1 if old else 0
+        if abs(share) < 0.005:
+            return f"the same {noun}"
+        return f"{abs(share):.0%} {'more' if share > 0 else 'less'} {noun}"
+
+    time = change(planned.seconds, present.seconds, "time")
+    memory = change(planned.peak_bytes, present.peak_bytes, "memory")
+    return f"an estimated {time} and {memory}, against the present layout".replace("estimated the", "estimate of the")
+
+
+def _figures(cost: Estimate) -> dict[str, str]:
+    return {
+        "time": format_seconds(cost.seconds),
+        "  compute": format_seconds(cost.arithmetic_seconds + cost.memory_seconds),
+        "  exposed communication": format_seconds(cost.exposed_seconds),
+        "hidden communication": format_seconds(cost.hidden_seconds),
+        "memory": format_bytes(cost.peak_bytes),
+        "  arguments": format_bytes(cost.argument_bytes),
+        "  results": format_bytes(cost.output_bytes),
+        "  temporaries": format_bytes(cost.temporary_bytes),
+        "sent": format_bytes(cost.wire_bytes),
+        "matrix products": format_flops(cost.flops),
+    }
+
+
+def _place(links: Sequence[Link], torus: bool) -> str:
+    def run(link: Link) -> str:
+        spacing = "adjacent" if link.stride == 1 else f"{link.stride} apart"
+        return f"{link.size} {spacing} along dimension {link.dimension}" if torus else spacing
+
+    return " by ".join(map(run, links)) or "one device"
+
+
+def _grouped(arrays: Sequence[Placed]) -> list[list[Placed]]:
+    """Arrays of one type and spec whose paths differ only in numbers, the largest group first."""
+    groups = defaultdict(list)
+    for array in arrays:
+        groups[_pattern(array.path), array.dtype, array.shape, array.layout].append(array)
+    return sorted(groups.values(), key=lambda group: -group[0].bytes * len(group))
+
+
+def _pattern(path: str) -> str:
+    return ".".join("*" if key.isdigit() else key for key in keys_of(path))
+
+
+def _array_row(group: list[Placed]) -> list[str]:
+    first = group[0]
+    paths = zip(*(keys_of(array.path) for array in group), strict=True)
+    return [
+        ".".join(keys[0] if len(set(keys)) == 1 else "*" for keys in paths),
+        str(len(group)),
+        format_type(first.dtype, first.shape, whole(len(first.shape))),
+        format_spec(first.layout),
+        format_bytes(first.bytes * len(group)),
+    ]
+
+
+def _candidate_row(candidate: Candidate) -> list[str]:
+    time = "" if candidate.seconds is None else format_seconds(candidate.seconds)
+    return [
+        format_mesh(candidate.mesh),
+        f"over {time}" if candidate.outcome == "bounded" else time,
+        "" if candidate.peak_bytes is None else format_bytes(candidate.peak_bytes),
+        candidate.reason or candidate.outcome,
+    ]
