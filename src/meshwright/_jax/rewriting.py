@@ -7,8 +7,13 @@ from typing import Any
 import jax
 from jax._src import core
 
-from meshwright._jax.jaxprs import EDGE, FFT_KEEPS_BATCH_SPLIT, Site
+from meshwright._jax.jaxprs import EDGE, Site
 from meshwright.model.layout import Layout, partitions
+
+#: Some compilers gather these operations' operands whole, even along dimensions that they leave
+#: alone. So each device runs its own part, inside `shard_map`.
+PER_DEVICE = frozenset({"fft", "top_k", "approx_top_k", "triangular_solve", "tridiagonal_solve"})
+_BODIES = frozenset({"jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "cond_jaxpr", "body_jaxpr"})
 
 
 @dataclass(slots=True)
@@ -84,8 +89,8 @@ class _Editor:
 
     def equation(self, eqn: Any, edit: Edit, site: Site) -> Any:
         name = eqn.primitive.name
-        if name == "fft" and not FFT_KEEPS_BATCH_SPLIT and edit.writes and any(edit.writes[0]):
-            return self.per_device(eqn, edit.writes[0])
+        if name in PER_DEVICE and any(map(any, edit.writes.values())):
+            return self.per_device(eqn, edit)
         if name == "shard_map":
             return eqn.replace(params={**eqn.params, "mesh": self.moved(eqn.params["mesh"])})
         params = dict(eqn.params)
@@ -117,22 +122,23 @@ class _Editor:
             )
         return self.templates[layout]
 
-    def per_device(self, eqn: Any, layout: Layout) -> Any:
-        spec, aval = spec_of(layout), eqn.invars[0].aval
+    def per_device(self, eqn: Any, edit: Edit) -> Any:
+        def bind(*operands: Any) -> tuple[Any, ...]:
+            results = eqn.primitive.bind(*operands, **eqn.params)
+            return tuple(results) if eqn.primitive.multiple_results else (results,)
+
         local = jax.shard_map(
-            lambda x: eqn.primitive.bind(x, **eqn.params),
+            bind,
             mesh=self.mesh,
-            in_specs=spec,
-            out_specs=spec,
+            in_specs=tuple(spec_of(edit.reads[n][-1]) for n in range(len(eqn.invars))),
+            out_specs=tuple(spec_of(edit.writes[n]) for n in range(len(eqn.outvars))),
             check_vma=False,
         )
-        mapped = _only_equation(local, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+        operands = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
+        mapped = _only_equation(local, *operands)
         return mapped.replace(outvars=eqn.outvars, source_info=eqn.source_info)
 
 
-_BODIES = frozenset({"jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "cond_jaxpr", "body_jaxpr"})
-
-
-def _only_equation(fn: Callable[[Any], Any], argument: Any) -> Any:
-    (eqn,) = jax.make_jaxpr(fn)(argument).eqns
+def _only_equation(fn: Callable[..., Any], *arguments: Any) -> Any:
+    (eqn,) = jax.make_jaxpr(fn)(*arguments).eqns
     return eqn

@@ -17,8 +17,8 @@ from meshwright.planner.problem import Blocks, Link, Problem, Row
 from meshwright.planner.routes import Layouts, Routes
 
 #: The share of its time that hidden communication is still charged. It competes for memory and
-#: its bandwidth, and the compiler does not hide all that it could.
-HIDDEN_CHARGE = 0.5
+#: its bandwidth, the compiler hides less than it could, and it also hides some that we call exposed.
+HIDDEN_CHARGE = 0.8
 
 
 class Limits(NamedTuple):

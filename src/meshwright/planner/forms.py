@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright._jax.rewriting import PER_DEVICE
 from meshwright.graph.nodes import Op, Pin
 from meshwright.model.layout import Axes, AxisSizes, Layout, ways
 from meshwright.rules.placement import Assignment, Placement, placement, project
@@ -14,7 +15,8 @@ from meshwright.rules.rule import Factor, Rule
 _LONG_SHARD = 64
 #: Windows change a dimension's size, so it seldom divides. Shards this long are still worth having.
 _SHORT_SHARD = 4
-_EVEN = frozenset({"argument", "result", "local_fft", "manual_enter", "manual_exit"})
+_EVEN = frozenset({"argument", "result", "local_fft", "manual_enter", "manual_exit"}) | PER_DEVICE
+_SCATTERS = frozenset({"dot_general", "conv_general_dilated", "gather", "scatter-add", "reduce_sum"})
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,6 +27,7 @@ class Form:
     rule: Rule
     splittable: tuple[Factor, ...]
     even: bool
+    scatters: bool
     pin: Pin | None
 
     def spans(self, slot: int) -> bool:
@@ -66,10 +69,10 @@ class Forms:
                 repr(rule),
                 tuple((f.size, f.halo, f.axes, f in splittable) for f in rule.factors),
                 tuple(value.type.text if sends else value.shape for value in values),
-                (rule.sends, op.name in _EVEN, facts),
+                (rule.sends, op.name in _EVEN, op.name in _SCATTERS, facts),
             )
             unit = Rule(rule.operands, rule.results, rule.family, 1.0, rule.sends)
-            form = Form(op, unit, splittable, op.name in _EVEN, pin)
+            form = Form(op, unit, splittable, op.name in _EVEN, op.name in _SCATTERS, pin)
             self._quick[quick] = self._distinct.setdefault(key, form)
         return self._quick[quick]
 
@@ -102,7 +105,7 @@ def all_ways(form: Form, sizes: AxisSizes) -> list[Way]:
     for shares in _shares(axes, len(form.splittable), orders):
         way = _place(form, dict(zip(form.splittable, shares, strict=True)), sizes, chosen=True)
         if way is not None and (not pin or _honours(way.results[0], pin)):
-            found += (Way(way, stored) for stored in _scatterings(form, way, sizes, orders))
+            found += (Way(way, stored) for stored in _scatterings(form, way, sizes))
     return found
 
 
@@ -134,6 +137,10 @@ def _place(
     # XLA has computed wrong gradients on shards thinner than a halo.
     if not form.pin and any(f.size < ways(a, sizes) * max(f.halo, 1) for f, a in split.items()):
         return None
+    # It also gathers for a kernel's gradient that is split by both rows and features.
+    sliding_sum = any(factor.kind == "summed" and factor.halo for factor in split)
+    if sliding_sum and any(factor.kind != "summed" for factor in split):
+        return None
     fixed = {factor: factor.axes for factor in form.rule.factors if factor.axes}
     way = placement(form.op, form.rule, split | fixed, sizes)
     if way is None or (form.pin and not chosen):
@@ -153,19 +160,17 @@ def _honours(layout: Layout, pin: Pin) -> bool:
     return all((got[: len(ask)] if d in pin.open_dims else got) == ask for d, (got, ask) in dims)
 
 
-def _scatterings(
-    form: Form, way: Placement, sizes: AxisSizes, orders: bool
-) -> Iterator[tuple[Layout, ...]]:
-    """A sum may leave each device with all of the result, or with a part of a whole dimension.
+def _scatterings(form: Form, way: Placement, sizes: AxisSizes) -> Iterator[tuple[Layout, ...]]:
+    """A sum may leave each device with all of the result, or with a part of one whole dimension.
 
-    Asked to scatter along a dimension that is split already, XLA gathers that dimension first.
+    Asked for any other part, XLA sums twice or gathers first.
     """
-    if not way.partial or len(way.results) != 1:
-        yield way.results
+    yield way.results
+    if len(way.results) != 1 or not form.scatters:
         return
-    shape = form.op.results[0].shape
-    for shares in _shares(way.partial, len(shape), orders):
-        layout = tuple(have + more for have, more in zip(way.results[0], shares, strict=True))
-        dims = zip(shape, way.results[0], shares, strict=True)
-        if all(not have and n and n % ways(more, sizes) == 0 for n, have, more in dims if more):
-            yield (layout,)
+    (layout,) = way.results
+    for count in range(1, len(way.partial) + 1):
+        for axes in itertools.combinations(way.partial, count):
+            for dim, size in enumerate(form.op.results[0].shape):
+                if size and not layout[dim] and size % ways(axes, sizes) == 0:
+                    yield ((*layout[:dim], axes, *layout[dim + 1 :]),)

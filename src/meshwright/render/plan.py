@@ -25,7 +25,7 @@ def view(plan: Plan, everything: bool = False) -> Group:
         columns = "~path", ">arrays", "~type", "~spec", ">a device"
         parts += table(title, columns, _grouped(arrays), _array_row, rows, "with --all")
     if plan.candidates[1:]:
-        title = "Meshes, by the search's own measure, which charges half for hidden communication"
+        title = "Meshes, by the search's own measure, which also charges for hidden communication"
         columns = "mesh", ">time", ">memory", "~outcome"
         parts += table(title, columns, plan.candidates, _candidate_row, rows and rows // 2, "with --all")
     for finding in plan.findings:
