@@ -1,6 +1,6 @@
 """The small pieces of HLO text: bracketed groups, strings, numbers and shapes.
 
-Every pattern here is possessive, so that no input makes it backtrack.
+The patterns for nested brackets are possessive, so that no input makes them backtrack.
 """
 
 import re

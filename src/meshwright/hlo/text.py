@@ -39,14 +39,14 @@ class TextError(ValueError):
 
 
 def read_module(text: str) -> Any:
-    """The `Module` that `text` describes. Lines end in a bare newline."""
+    """The `Module` that `text` describes. Lines end in a bare newline, with no space before."""
     reader = _Reader(text)
     try:
         reader.read()
     except (ValueError, LookupError, RecursionError) as error:
         reason = f"{error} is used, but not defined" if type(error) is KeyError else str(error)
         line = text.count("\n", 0, len(text) - len(text[reader.statement :].lstrip())) + 1
-        closed = re.compile(r"^\s*\}", re.MULTILINE).search(text, reader.at)
+        closed = re.compile(r"^ *\}", re.MULTILINE).search(text, reader.at)
         raise TextError(reason, line, cut_off=not closed and not reader.module.entry_id) from None
     return reader.module
 

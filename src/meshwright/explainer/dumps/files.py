@@ -27,7 +27,7 @@ _PACKED = {
 }
 _NOT_COMPILED = "StableHLO, which no compiler has partitioned or optimised yet"
 _FOREIGN_TEXT = {
-    r"(?m)^\s*(module\b.*\{$|func\.func |#loc\d* =)": _NOT_COMPILED,
+    r"(?m)^ *(module\b.*\{$|func\.func |#loc\d* =)": _NOT_COMPILED,
     r"\A\s*\{ lambda ": "a jaxpr, not compiled HLO",
     r"\A(BufferAssignment:|Memory Space:)": "only a description of a module's memory",
     r"(?i)\A\s*(<!doctype|<html|digraph )": "a drawing or web page, not HLO",
@@ -68,7 +68,8 @@ def read_dump(file: Path) -> Any:
 
 def _decode(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\r\n", "\n")
+    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    return "\n".join(line.rstrip(" \t") for line in re.split(r"\r\n?|\n", text))
 
 
 def _from_text(file: Path, text: str) -> Any:

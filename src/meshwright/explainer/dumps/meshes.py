@@ -19,7 +19,7 @@ def find_meshes(original: Any, stablehlo: str, compiled: Any, devices: int) -> l
     """Each mesh of all the devices, commonest first, from the first place that names any."""
     before = _in_module(original) if original else ()
     for found in (before, _in_shardy(stablehlo), _in_module(compiled)):
-        counted = Counter(axes for axes in found if _is_users(axes, devices))
+        counted = Counter(axes for axes in found if _is_users_mesh(axes, devices))
         if counted:
             return [dict(axes) for axes, _ in counted.most_common()]
     return []
@@ -49,6 +49,6 @@ def _unescape(name: str) -> str:
     return data.decode(errors="replace")
 
 
-def _is_users(axes: Axes, devices: int) -> bool:
+def _is_users_mesh(axes: Axes, devices: int) -> bool:
     named = all(isinstance(n, str) and not _MADE_UP.fullmatch(n) and size > 0 for n, size in axes)
     return bool(axes) and named and math.prod(dict(axes).values()) == devices

@@ -33,12 +33,12 @@ def read_signature(graph: Graph, original: Any, stablehlo: str, devices: int) ->
     shapes = whole or [array.shape for array in arrays]
     values = [Value(shape.dims, shape.dtype, shape.bytes) for shape in shapes]
     arguments: dict[int, Argument] = {}
-    names, offered = _parameter_names(graph), _offered(graph)
-    taken = set(graph.donations.values())
+    names = _parameter_names(original if whole else graph.module, len(graph.parameters))
+    offered, taken = _offered(graph), set(graph.donations.values())
     for place, (array, value) in enumerate(zip(graph.parameters, values, strict=False)):
         if value.dtype != "token":
             value.argument = position = len(arguments)
-            path = names.get(array.position) or f"argument #{position}"
+            path = names[place] or f"argument #{position}"
             donated = array.position in offered or place in taken
             arguments[place] = Argument(position, path, value, donated, array)
     returned = [
@@ -83,15 +83,10 @@ def _whole_shapes(original: Any, arrays: list[Array]) -> list[Shape] | None:
     return shapes if same else None
 
 
-def _parameter_names(graph: Graph) -> dict[Position, str]:
-    """JAX labels each parameter with its path, or each element where it passes them as a tuple."""
-    entry = entry_of(graph.module)
-    parameters = {proto.id & LOCAL_ID: proto for proto in parameters_of(entry)}
-    names: dict[Position, str] = {(p.id, ()): p.metadata.op_name for p in parameters.values()}
-    for proto in (proto for proto in entry.instructions if proto.opcode == "get-tuple-element"):
-        if whole := parameters.get(proto.operand_ids[0] & LOCAL_ID):
-            names[whole.id, (proto.tuple_index,)] = proto.metadata.op_name
-    return {position: name for position, name in names.items() if not name.startswith("jit(")}
+def _parameter_names(module: Any, count: int) -> list[str]:
+    """JAX labels each parameter with its path. A TPU packs thousands into one nameless tuple."""
+    names = [proto.metadata.op_name for proto in parameters_of(entry_of(module))]
+    return names if len(names) == count else [""] * count
 
 
 def _offered(graph: Graph) -> set[Position]:
