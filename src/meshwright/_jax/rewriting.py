@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core
+from jax._src.sharding_impls import UNSPECIFIED
 
 from meshwright._jax.jaxprs import EDGE, Site
 from meshwright.model.layout import Layout, partitions
@@ -14,6 +16,11 @@ from meshwright.model.layout import Layout, partitions
 #: alone. So each device runs its own part, inside `shard_map`.
 PER_DEVICE = frozenset({"fft", "top_k", "approx_top_k", "triangular_solve", "tridiagonal_solve"})
 _BODIES = frozenset({"jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "cond_jaxpr", "body_jaxpr"})
+_PLACING = {
+    "sharding_constraint": ("sharding",),
+    "device_put": ("devices",),
+    "jit": ("in_shardings", "out_shardings"),
+}
 
 
 @dataclass(slots=True)
@@ -36,6 +43,11 @@ def run(closed: Any, edits: Mapping[Site, Edit], mesh: Any, args: Sequence[Any])
     return core.jaxpr_as_fun(edited)(*args)
 
 
+def run_unconstrained(closed: Any, args: Sequence[Any]) -> list[Any]:
+    """Evaluate a closed jaxpr with its own shardings taken out."""
+    return run(closed, {}, None, args)
+
+
 class _Editor:
     def __init__(self, edits: Mapping[Site, Edit], mesh: Any) -> None:
         self.edits, self.mesh = edits, mesh
@@ -50,7 +62,7 @@ class _Editor:
         made: dict[tuple[Any, Layout], Any] = {}
 
         def constrained(atom: Any, layout: Layout, near: Any) -> Any:
-            if isinstance(atom, core.Literal) and not atom.aval.shape:
+            if isinstance(atom, core.Literal) and not np.shape(atom.val):
                 return atom
             key = id(atom), layout
             if key not in made:
@@ -78,6 +90,9 @@ class _Editor:
         for index, eqn in enumerate(jaxpr.eqns):
             edit = self.edits.get((*site, index), Edit())
             invars = read(eqn.invars, edit, eqn)
+            if self.mesh is None and eqn.primitive.name in ("sharding_constraint", "device_put"):
+                newest.update(zip(map(id, eqn.outvars), invars, strict=True))
+                continue
             eqns.append(self.equation(eqn, edit, (*site, index)).replace(invars=invars))
             write(eqn.outvars, edit, eqn)
         outvars = read(jaxpr.outvars, Edit(), None)
@@ -99,7 +114,7 @@ class _Editor:
                 params[key] = tuple(self.jaxpr(each, (*site, n)) for n, each in enumerate(held))
             elif key in _BODIES and name != "pallas_call" and hasattr(held, "eqns"):
                 params[key] = self.jaxpr(held, (*site, key))
-            elif key in ("sharding", "devices", "in_shardings", "out_shardings"):
+            elif name in _PLACING and key in _PLACING[name]:
                 params[key] = self.moved(held)
         return eqn.replace(params=params)
 
@@ -107,6 +122,8 @@ class _Editor:
         """The program may name the same axes over devices in another order."""
         if isinstance(held, tuple):
             return tuple(map(self.moved, held))
+        if self.mesh is None:
+            return UNSPECIFIED if isinstance(held, jax.NamedSharding) else held
         if isinstance(held, jax.sharding.Mesh):
             return self.mesh
         if isinstance(held, jax.NamedSharding) and isinstance(held.mesh, jax.sharding.Mesh):

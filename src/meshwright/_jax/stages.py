@@ -101,7 +101,8 @@ def with_program(
         return action(Program(fn, args, kwargs))
     if not is_staged(fn):
         return action(Program(jax.jit(fn), args, kwargs))
-    if type(fn).__module__.startswith("equinox"):  # it takes a ShapeDtypeStruct to be static
+    outside = getattr(fn, "framework", fn)  # a planned function keeps the one that it calls
+    if type(outside).__module__.startswith("equinox"):  # it takes a ShapeDtypeStruct to be static
         args, kwargs = jax.tree.map(hollow_like, (args, kwargs))
     names = leaf_names(fn, args, kwargs)
 

@@ -1,17 +1,20 @@
 """Trace a function as if its arguments were on no mesh, and jit another in its image."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax._src import core
+from jax.sharding import AbstractMesh, AxisType
 
 from meshwright._jax import jaxprs, mesh_state, stages
 from meshwright.model.errors import MeshwrightError
+
+_ORIGINAL = "_meshwright_original"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +43,8 @@ def states_shardings(program: stages.Program) -> bool:
     return any(isinstance(each, jax.NamedSharding | jax.sharding.PartitionSpec) for each in stated)
 
 
-def trace(program: stages.Program, mesh: Any | None) -> Unplaced:
-    """`mesh` is made the current one only if the function cannot be traced without."""
+def trace(program: stages.Program, sizes: Mapping[str, int] | None) -> Unplaced:
+    """A mesh of `sizes` is made the current one only if the function cannot be traced without."""
     bare = replace(with_structs(program), fn=jit_like(program.fn, program.fn._fun))
 
     def under(current: Any | None) -> Unplaced:
@@ -52,9 +55,18 @@ def trace(program: stages.Program, mesh: Any | None) -> Unplaced:
     try:
         return under(None)
     except Exception:  # a bare PartitionSpec needs a mesh; any other fault comes back below
-        if mesh is None:
+        if not sizes:
             raise
-    return under(mesh)
+    auto, explicit = (
+        AbstractMesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+        for kind in (AxisType.Auto, AxisType.Explicit)
+    )
+    try:
+        return under(auto)
+    except Exception as error:
+        with contextlib.suppress(Exception):  # so that the caller can say that it needs these
+            return under(explicit)
+        raise error from None
 
 
 def with_structs(program: stages.Program, shardings: Sequence[Any] = ()) -> stages.Program:
@@ -65,7 +77,9 @@ def with_structs(program: stages.Program, shardings: Sequence[Any] = ()) -> stag
     named = zip(map(id, leaves), map(id, structs), strict=True)
     return replace(
         program,
-        args=tuple(old if new is None else new for old, new in zip(program.args, args, strict=True)),
+        args=tuple(
+            old if new is None else new for old, new in zip(program.args, args, strict=True)
+        ),
         kwargs={key: program.kwargs[key] if new is None else new for key, new in kwargs.items()},
         names={new: program.names[old] for old, new in named if old in program.names},
     )
@@ -84,7 +98,7 @@ def _struct(leaf: Any, sharding: Any | None) -> jax.ShapeDtypeStruct:
 @contextlib.contextmanager
 def current_mesh(mesh: Any | None) -> Iterator[None]:
     """Make an abstract mesh the current one, or none, whatever the caller has set."""
-    abstract = mesh_state.abstract_setting.swap_local(mesh or jax.sharding.AbstractMesh((), ()))
+    abstract = mesh_state.abstract_setting.swap_local(mesh or AbstractMesh((), ()))
     concrete = mesh_state.concrete_setting.swap_local(mesh_state.NO_DEVICES)
     try:
         yield
@@ -110,26 +124,56 @@ def jit_like(jitted: Any, fn: Callable[..., Any]) -> Any:
 def with_body(fn: Any, body: Callable[[stages.Program], Any]) -> Any:
     """A function like `fn` whose `jax.jit` traces `body`, which is given the call that it replaces.
 
-    A framework's jit, a partial application or a bound method keeps its outside.
+    A framework's jit, a partial application or a bound method keeps its outside. If `fn` came
+    from here itself, `body` is given the function that it was first made from.
     """
     if isinstance(fn, functools.partial) and stages.is_staged(fn):
         return functools.partial(with_body(fn.func, body), *fn.args, **fn.keywords)
     if stages.is_staged(fn) and hasattr(fn, "__func__"):
         return functools.partial(with_body(fn.__func__, body), fn.__self__)
     if stages.is_staged(fn) and not stages.is_jit(fn):
-        inner = [name for name, held in vars(fn).items() if stages.is_jit(held)]
-        if len(inner) != 1:
-            raise MeshwrightError(
-                f"cannot find the jax.jit inside this {type(fn).__name__}",
-                "pass a plain function, or one from jax.jit, nnx.jit or eqx.filter_jit",
-            )
-        twin = copy.copy(fn)
-        object.__setattr__(twin, inner[0], with_body(getattr(fn, inner[0]), body))
-        return twin
-    jitted = fn if stages.is_jit(fn) else jax.jit(fn)
+        return _Rerouted(fn.framework if isinstance(fn, _Rerouted) else fn, body)
+    jitted: Any = fn if stages.is_jit(fn) else jax.jit(fn)
+    jitted = getattr(jitted._fun, _ORIGINAL, jitted)
 
     @functools.wraps(jitted._fun, updated=())
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return body(stages.Program(jitted, args, kwargs, written=fn))
 
+    vars(replacement)[_ORIGINAL] = jitted
     return jit_like(jitted, replacement)
+
+
+class _Rerouted:
+    """A framework's jit, with another `jax.jit` inside it for the length of each call.
+
+    A copy would not do: Flax finds a call's bookkeeping by the identity of the original.
+    """
+
+    _lock = threading.RLock()
+
+    def __init__(self, framework: Any, body: Callable[[stages.Program], Any]) -> None:
+        with self._lock:
+            inner = [(name, held) for name, held in vars(framework).items() if stages.is_jit(held)]
+        if len(inner) != 1:
+            raise MeshwrightError(
+                f"cannot find the jax.jit inside this {type(framework).__name__}",
+                "pass a plain function, or one from jax.jit, nnx.jit or eqx.filter_jit",
+            )
+        functools.update_wrapper(self, framework, updated=())
+        self.framework, self._name = framework, inner[0][0]
+        self._jits = with_body(inner[0][1], body), inner[0][1]
+
+    def _through(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            vars(self.framework)[self._name] = self._jits[0]
+            try:
+                return method(*args, **kwargs)
+            finally:
+                vars(self.framework)[self._name] = self._jits[1]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self.framework, args, kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self.framework.lower, args, kwargs)

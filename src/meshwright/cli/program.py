@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "program",
         metavar="PROGRAM",
         help="a script, or file.py:name or package.module:name for a function that returns "
-        "(fn, args). The script's own flags go after --",
+        "(fn, args). The script's own flags go after --. explain also reads XLA dumps",
     )
     parser.add_argument(
         "--target",

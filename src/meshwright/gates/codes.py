@@ -19,7 +19,10 @@ BY_ANALYSIS = {
         "bare-spec",
     ),
     "estimate": ("unknown-trips", "unknown-branch", "may-not-fit", "no-mesh"),
-    "plan": ("plan-time-limit", "plan-replanned", "plan-does-not-fit", "plan-dropped-layout"),
+    "plan": (
+        "plan-time-limit", "plan-needs-recompute", "plan-kept-shardings", "plan-replanned",
+        "plan-does-not-fit",
+    ),
     "budgets": ("over-budget", "unchecked-budget"),
 }  # fmt: skip
 CODES = tuple(code for codes in BY_ANALYSIS.values() for code in codes)

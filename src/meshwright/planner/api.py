@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-import numbers
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -21,12 +20,13 @@ from meshwright.hardware.target import Target, parse_target
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding, ranked
 from meshwright.model.units import parse_bytes
-from meshwright.planner import containers, pins, shortage
+from meshwright.planner import containers, shortage
 from meshwright.planner.assembly import plan_of
 from meshwright.planner.confirmation import confirmed
 from meshwright.planner.costing import Limits
 from meshwright.planner.headroom import search_within
 from meshwright.planner.meshes import fixed_mesh
+from meshwright.planner.pins import checked_pins, require_fit
 from meshwright.planner.plan import Plan
 from meshwright.planner.search import Search, winner
 from meshwright.planner.subject import subject_of
@@ -39,12 +39,12 @@ class Options:
     """The arguments of `plan`, checked."""
 
     target: Target | None
-    memory: int | None
-    mesh: Any
-    pins: dict[str, Any]
-    replace: bool
-    confirm: bool
-    time_limit: float
+    memory: int | None = None
+    mesh: Any = None
+    pins: Mapping[str, Any] = field(default_factory=dict)
+    replace: bool = False
+    confirm: bool = False
+    time_limit: float = TIME_LIMIT
 
 
 def plan(
@@ -58,13 +58,14 @@ def plan(
     confirm: bool = False,
     time_limit: float | None = TIME_LIMIT,
 ) -> Callable[..., Plan]:
-    """A function of `fn`'s arguments that finds the best mesh and shardings for it. Nothing is run.
+    """A function of `fn`'s arguments that finds its best mesh and shardings. Nothing is run.
 
         plan = mw.plan(step, target="v5e:8x8")(state, batch)
         fast_step = plan.jit(step)
 
     `target` is by default the arguments' mesh, or else all of JAX's devices. `memory` limits the
-    estimated peak of a device, by default to most of the chip's. If nothing fits, `NoFit` is raised.
+    estimated peak of a device, by default to most of the chip's. Where nothing fits, it raises
+    `NoFit`.
 
     `mesh` fixes the mesh, as in `{"data": -1, "model": 4}`, and `pins` fixes arguments by path, as
     in `{"batch": P("data")}`. The program's own constraints and `shard_map`s are kept, and fix the
@@ -82,14 +83,20 @@ def plan(
 
 
 def options_of(
-    target: Any, memory: Any, mesh: Any, pinned: Any, replace: bool, confirm: bool, time_limit: Any
+    target: Any = None,
+    memory: Any = None,
+    mesh: Any = None,
+    pins: Any = None,
+    replace: bool = False,
+    confirm: bool = False,
+    time_limit: Any = TIME_LIMIT,
 ) -> Options:
     machine = None if target is None else plausible(parse_target(target))
     if machine and confirm:
         require_compiler(machine)
-    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and time_limit >= 0):
+    if time_limit is not None and not (isinstance(time_limit, int | float) and time_limit >= 0):
         raise MeshwrightError(f"time_limit is {time_limit!r}", "give seconds, or None for no limit")
-    pinned = pins.checked(pinned)
+    pinned = checked_pins(pins)
     if mesh is None:
         mesh = next((each.mesh for each in pinned.values() if hasattr(each, "mesh")), None)
     limit = None if memory is None else parse_bytes(memory)
@@ -114,7 +121,7 @@ def plan_program(
     keeps = given if unplaced.states_shardings(program) and not options.replace else None
     subject = subject_of(program, sizes or home, options.pins, keeps)
     sizes = _agreed_mesh(sizes, subject.graph.meshes, target, bool(keeps))
-    pins.require_fit(subject.graph.arguments, sizes)
+    require_fit(subject.graph.arguments, sizes)
 
     def within(memory: int | None) -> Plan:
         deadline = time.monotonic() + options.time_limit
@@ -184,7 +191,7 @@ def _agreed_mesh(
     remove = "pass replace=True (--replace)" if keeps else "take the program's shardings out"
     if len(distinct) > 1:
         raise MeshwrightError(
-            f"the program uses several meshes, {' and '.join(map(str, distinct))}, and a plan has one",
+            f"a plan has one mesh, and the program uses {' and '.join(map(str, distinct))}",
             "write every sharding on one mesh",
         )
     if distinct and asked and list(asked.items()) != list(distinct[0].items()):
@@ -194,7 +201,7 @@ def _agreed_mesh(
         )
     if distinct and (size := math.prod(distinct[0].values())) != target.size:
         raise MeshwrightError(
-            f"the program's own shardings are on {distinct[0]}, but {target} has {target.size} devices",
+            f"the program's own shardings are on {distinct[0]}, but {target} has {target.size}",
             f"name a target of {size}, or {remove}",
         )
     return distinct[0] if distinct else asked

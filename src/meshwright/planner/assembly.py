@@ -12,7 +12,7 @@ from meshwright.hardware.topology import Topology
 from meshwright.model.finding import Finding, ranked
 from meshwright.model.units import format_bytes
 from meshwright.planner.constraints import constraints_of
-from meshwright.planner.plan import Candidate, Link, Placed, Plan
+from meshwright.planner.plan import Candidate, Link, Plan, Planned
 from meshwright.planner.search import MARGIN, Arrangement, Search, Trial
 
 
@@ -22,10 +22,10 @@ def plan_of(search: Search, trials: list[Trial], best: Trial) -> Plan:
     graph = arranged.graph
     estimate = summed_up(graph, arranged.steps, arranged.memory, search.target, subject.name)
 
-    def placed(path: str, value: Value, updates: str | None = None) -> Placed:
+    def placed(path: str, value: Value, updates: str | None = None) -> Planned:
         layout = arranged.layouts[value]
         size = value.type.bytes(layout, best.sizes)
-        return Placed(path, value.type.dtype, value.shape, layout, size, updates)
+        return Planned(path, value.type.dtype, value.shape, layout, size, updates)
 
     updated = {result: graph.arguments[n].path for result, n in subject.updates.items()}
     results = enumerate(zip(subject.result_paths, graph.results, strict=True))
@@ -61,6 +61,8 @@ def _candidate(trial: Trial, best: Trial) -> Candidate:
         return Candidate(trial.sizes, None, None, "not tried", "the time limit came first")
     if peak is None and (trial.bound == math.inf or trial.bound < best.seconds * (1 - MARGIN)):
         return Candidate(trial.sizes, None, None, "too large", "no layout was found to fit")
+    if not best.seconds:
+        return Candidate(trial.sizes, trial.seconds, peak, "slower", _AS_GOOD)
     if trial.seconds > trial.bound * 1.05:  # it was dropped before its best layout was found
         over = trial.bound / best.seconds - 1
         reason = f"every layout is at least {over:.0%} slower" if over >= 0.005 else _AS_GOOD

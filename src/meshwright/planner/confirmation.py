@@ -36,9 +36,13 @@ def confirmed(
         plan = dataclasses.replace(plan, compiled=compiled)
         if compiled.fits is not False:
             message = "an earlier plan did not fit when compiled, so this one was made tighter"
-            return _noting(plan, "plan-replanned", "note", message, "", history) if history else plan
+            return (
+                _noting(plan, "plan-replanned", "note", message, "", history) if history else plan
+            )
         estimated, needed = plan.estimate.peak_bytes, compiled.peak_bytes
-        history.append(f"estimated at {format_bytes(estimated)}, compiled to {format_bytes(needed)}")
+        history.append(
+            f"estimated at {format_bytes(estimated)}, compiled to {format_bytes(needed)}"
+        )
         if len(history) == _MOST_COMPILES:
             break
         try:
@@ -59,14 +63,22 @@ def _noting(
 
 
 def _compile(
-    plan: Plan, program: Program, target: Target, memory: int | None, progress: Callable[[str], None]
+    plan: Plan,
+    program: Program,
+    target: Target,
+    memory: int | None,
+    progress: Callable[[str], None],
 ) -> Confirmation:
     mesh = abstract_mesh(plan.mesh_shape)
     shardings = [jax.NamedSharding(mesh, rewriting.spec_of(each.layout)) for each in plan.arguments]
-    call = dataclasses.replace(unplaced.with_structs(program, shardings), fn=planned(plan, program.fn, mesh))
+    call = dataclasses.replace(
+        unplaced.with_structs(program, shardings), fn=planned(plan, program.fn, mesh)
+    )
     with unplaced.current_mesh(None):
         report = explain_program(call, target, progress)
     assert report.peak_bytes is not None  # only a dump can lack it
-    fits = report.fits if memory is None else report.fits is not False and report.peak_bytes <= memory
+    fits = (
+        report.fits if memory is None else report.fits is not False and report.peak_bytes <= memory
+    )
     sent = sum(c.wire_bytes * (1 if c.count is None else c.count) for c in report.collectives)
     return Confirmation(report.compiler, fits, report.peak_bytes, report.flops, sent)

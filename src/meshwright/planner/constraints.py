@@ -83,7 +83,9 @@ def edits_of(plan: Plan, graph: Graph) -> Mapping[Site, Edit]:
                     edits[op.writes[0]].writes[op.writes[1] + n] = layout
     edge = edits[EDGE,]
     edge.writes = {n: array.layout for n, array in enumerate(plan.arguments) if array.shape}
-    edge.reads = {n: [array.layout] for n, array in enumerate(plan.results) if array.dtype != "token"}
+    edge.reads = {
+        n: [array.layout] for n, array in enumerate(plan.results) if array.dtype != "token"
+    }
     return edits
 
 

@@ -16,7 +16,7 @@ import jax
 from meshwright._jax.stages import Program, leaf_names
 from meshwright._jax.unplaced import dynamic
 from meshwright.model.errors import MeshwrightError
-from meshwright.planner.plan import Placed
+from meshwright.planner.plan import Planned
 
 _PLAIN: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, dict)}
 _PLAIN["NoneType"] = type(None)
@@ -26,7 +26,7 @@ class _Unsayable(Exception):
     """An object that text cannot stand for."""
 
 
-def positions(program: Program, arguments: Sequence[Placed], own: Sequence[Any] | None) -> Any:
+def positions(program: Program, arguments: Sequence[Planned], own: Sequence[Any] | None) -> Any:
     """The positional arguments, with each array's index in its place and None for the static.
 
     `own` are the user's, where a framework made other arguments of them.
@@ -39,7 +39,7 @@ def positions(program: Program, arguments: Sequence[Placed], own: Sequence[Any] 
     return jax.tree.map(lambda leaf: indices.get(names.get(id(leaf), "")), tuple(own))
 
 
-def positions_like(arguments: Sequence[Placed], like: Sequence[Any]) -> Any:
+def positions_like(arguments: Sequence[Planned], like: Sequence[Any]) -> Any:
     """The same, for arguments whose arrays come in the plan's order. Others count as static."""
     pending = list(enumerate(arguments))[::-1]
 
@@ -50,7 +50,7 @@ def positions_like(arguments: Sequence[Placed], like: Sequence[Any]) -> Any:
         if shaped:
             expected = f"{pending[-1][1].path} of {pending[-1][1].shape}" if pending else "no more"
             raise MeshwrightError(
-                f"like{jax.tree_util.keystr(path)} has shape {leaf.shape}, where the plan has {expected}",
+                f"like{jax.tree_util.keystr(path)} is {leaf.shape}, where the plan has {expected}",
                 "pass the tuple of positional arguments that the plan was made for",
             )
         return None
@@ -96,7 +96,7 @@ def _encode_tree(tree: Any) -> Any:
 
 
 def _decode_tree(saved: Any) -> Any:
-    leaf = jax.tree.structure(0)
+    leaf: Any = jax.tree.structure(0)
     if saved == "*":
         return leaf
     name, data, children = saved
@@ -157,6 +157,8 @@ def _decode(saved: Any) -> Any:
         return tuple.__new__(kind, map(_decode, saved[1]))
     if kind in (list, dict):
         return kind(map(_decode, saved[1]))
+    if not dataclasses.is_dataclass(kind):
+        raise _Unsayable(f"{saved[0]} is not a dataclass")
     made = object.__new__(kind)
     for field in dataclasses.fields(kind):
         object.__setattr__(made, field.name, _decode(saved[1][field.name]))

@@ -17,7 +17,7 @@ from meshwright.planner.problem import Blocks, Link, Problem, Row
 from meshwright.planner.routes import Layouts, Routes
 
 #: The share of its time that hidden communication is still charged. It competes for memory and
-#: its bandwidth, the compiler hides less than it could, and it also hides some that we call exposed.
+#: its bandwidth, and the compiler hides less of it than it could, and some of what we call exposed.
 HIDDEN_CHARGE = 0.8
 
 
@@ -81,7 +81,9 @@ class Costing:
         sizes = np.array([0.0 if h is None else h[1][places[h[0]]] for h in self._holdings])
         which, born, dies = self.ledger.lifetimes.T
         length = dies.max(initial=0) + 2
-        changes = np.bincount(born, sizes[which], length) - np.bincount(dies + 1, sizes[which], length)
+        changes = np.bincount(born, sizes[which], length) - np.bincount(
+            dies + 1, sizes[which], length
+        )
         return changes.cumsum()
 
     def held_at(self, moment: int) -> np.ndarray:
@@ -123,7 +125,7 @@ class Costing:
                 between[min(u, v), max(u, v)].append(transfer)
             elif sources is not targets or not np.array_equal(i, j):
                 self._placed[transfer] = u, i, j
-        links = []
+        links: list[Link] = []
         for (u, v), transfers in between.items():
             ports = [port for each in transfers for port in (each.source, each.target)]
             examples, numbers = {}, {}

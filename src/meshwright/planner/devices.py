@@ -27,7 +27,11 @@ def mesh_on(plan: Plan, devices: Sequence[Any] | Mesh | None) -> Mesh:
             f"pass devices= with {count} of them, or plan for the devices that you have",
         )
     grid = _on_links(plan, listed)
-    return jax.make_mesh(shape, names, types, devices=listed) if grid is None else Mesh(grid, names, types)
+    return (
+        jax.make_mesh(shape, names, types, devices=listed)
+        if grid is None
+        else Mesh(grid, names, types)
+    )
 
 
 def _on_links(plan: Plan, devices: list[Any]) -> np.ndarray | None:

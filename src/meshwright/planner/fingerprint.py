@@ -12,13 +12,13 @@ from typing import Any
 from meshwright.graph.nodes import Graph, Op, Value
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import format_spec, format_type, whole
-from meshwright.planner.plan import Fingerprint, Placed
+from meshwright.planner.plan import Fingerprint, Planned
 
 REPLAN = "make a new plan with mw.plan"
 
 
 def numbered(graph: Graph) -> list[Op]:
-    """The operations of a graph that is not yet simplified, in the order that a plan counts them."""
+    """The operations that a plan counts, in a graph that is not yet simplified."""
     return [
         op
         for op in graph.ops
@@ -27,7 +27,9 @@ def numbered(graph: Graph) -> list[Op]:
 
 
 def _only_strengthens(op: Op) -> bool:
-    return op.name == "convert_element_type" and op.operands[0].type.dtype == op.results[0].type.dtype
+    return (
+        op.name == "convert_element_type" and op.operands[0].type.dtype == op.results[0].type.dtype
+    )
 
 
 def fingerprint(graph: Graph) -> Fingerprint:
@@ -42,7 +44,12 @@ def fingerprint(graph: Graph) -> Fingerprint:
         return names.get(value, "") if value.shape else ""
 
     for number, op in enumerate(numbered(graph)):
-        key = op.name, op.region, op.settings, *((v.type.text, v.pin) for v in op.operands + op.results)
+        key = (
+            op.name,
+            op.region,
+            op.settings,
+            *((v.type.text, v.pin) for v in op.operands + op.results),
+        )
         if key not in texts:
             texts[key] = _text(op)
         order.append(distinct.setdefault(texts[key], len(distinct)))
@@ -81,13 +88,13 @@ def _type(dtype: str, shape: Sequence[int]) -> str:
     return format_type(dtype, shape, whole(len(shape)))
 
 
-def require_same_arguments(planned: Sequence[Placed], arguments: Sequence[Value]) -> None:
+def require_same_arguments(planned: Sequence[Planned], arguments: Sequence[Value]) -> None:
     if len(planned) != len(arguments):
         old, new = [array.path for array in planned], [value.path for value in arguments]
         changes = [f"{path} is gone" for path in old if path not in set(new)][:3]
         changes += [f"{path} is new" for path in new if path not in set(old)][:3]
         raise MeshwrightError(
-            f"the plan is for {len(old)} arrays, and this call has {len(new)}: {', '.join(changes)}",
+            f"the plan is for {len(old)} arrays, and not {len(new)}: {', '.join(changes)}",
             REPLAN,
         )
     for array, value in zip(planned, arguments, strict=True):
@@ -107,7 +114,7 @@ def require_same_program(planned: Fingerprint, graph: Graph) -> None:
             raise MeshwrightError(
                 f"{changed}: where it had {before or 'ended'}, it now has {after or 'ended'}",
                 f"{REPLAN}; another version of JAX can also trace it differently",
-                op and op.source,
+                op.source if op else None,
             )
     if planned.wiring != now.wiring:
         raise MeshwrightError(f"{changed}: the same operations now read other values", REPLAN)

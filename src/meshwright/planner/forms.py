@@ -16,7 +16,9 @@ _LONG_SHARD = 64
 #: Windows change a dimension's size, so it seldom divides. Shards this long are still worth having.
 _SHORT_SHARD = 4
 _EVEN = frozenset({"argument", "result", "local_fft", "manual_enter", "manual_exit"}) | PER_DEVICE
-_SCATTERS = frozenset({"dot_general", "conv_general_dilated", "gather", "scatter-add", "reduce_sum"})
+_SCATTERS = frozenset(
+    {"dot_general", "conv_general_dilated", "gather", "scatter-add", "reduce_sum"}
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -126,7 +128,9 @@ def _shares(axes: Sequence[str], places: int, orders: bool) -> Iterator[tuple[Ax
     for homes in itertools.product(range(-1, places), repeat=len(axes)):
         pairs = list(zip(axes, homes, strict=True))
         shares = [tuple(axis for axis, home in pairs if home == n) for n in range(places)]
-        yield from itertools.product(*(itertools.permutations(s) if orders else [s] for s in shares))
+        yield from itertools.product(
+            *(itertools.permutations(s) if orders else [s] for s in shares)
+        )
 
 
 def _place(

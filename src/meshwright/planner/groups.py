@@ -19,7 +19,7 @@ _CHOOSERS = frozenset(
 
 
 class Lead(NamedTuple):
-    """The array in slot `ours` takes the layout of slot `theirs` of `op`. Results follow operands."""
+    """Slot `ours` takes the layout of slot `theirs` of `op`. Slots count operands, then results."""
 
     op: Op
     theirs: int
@@ -103,7 +103,9 @@ def group(graph: Graph, rules: Rules, twins: Mapping[Value, Value]) -> Groups:
 def _chooses(op: Op, rules: Rules, groups: Groups) -> bool:
     if op.results and op.results[0] in groups.free:
         return False
-    heavy = rules[op].family in ("contraction", "kernel") or op.name.startswith(("gather", "scatter"))
+    heavy = rules[op].family in ("contraction", "kernel") or op.name.startswith(
+        ("gather", "scatter")
+    )
     return heavy or op.name in _CHOOSERS or any(value.pin for value in op.results)
 
 

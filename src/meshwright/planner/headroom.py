@@ -23,7 +23,9 @@ def search_within(search: Search, memory: int | None) -> tuple[Search, list[Tria
     if memory is not None:
         limits = Limits(memory)
     else:
-        limits = Limits(capacity * _PEAK_SHARE, capacity * _ARGUMENT_SHARE) if capacity else Limits()
+        limits = (
+            Limits(capacity * _PEAK_SHARE, capacity * _ARGUMENT_SHARE) if capacity else Limits()
+        )
     search = dataclasses.replace(search, limits=limits)
     trials = list(search.trials())
     best = winner(trials)

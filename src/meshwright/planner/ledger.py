@@ -24,7 +24,7 @@ _VECTOR_SHARE = 1 / 64
 
 
 class Track(NamedTuple):
-    """How an operation's way follows from a choice: slot `ours` copies slot `theirs` of `leader`."""
+    """How a way follows from a choice: slot `ours` copies slot `theirs` of the track `leader`."""
 
     choice: int
     form: Form
@@ -41,7 +41,7 @@ class Port(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Running an operation: at least `arithmetic` seconds if unsplit, and the `touched` slots' bytes.
+    """Running an operation: `arithmetic` seconds if unsplit, and the `touched` slots' bytes.
 
     `hidden` is whether its own collectives can hide behind other work.
     """
@@ -172,7 +172,7 @@ def _stored(graph: Graph, memory: Memory) -> list[tuple[Value, int, int]]:
 
 
 def _weights(graph: Graph) -> dict[Region, int]:
-    """How often each region is taken to run. Every branch counts, since any may be the usual one."""
+    """How often each region is taken to run. Every branch counts: any may be the usual one."""
     bounds = {op.region: _bound(op.operands[0]) for op in graph.ops if op.name == "loop_test"}
 
     def weight(region: Region | None) -> int:
@@ -207,7 +207,7 @@ class _Lives:
         self.rows.append((self.numbers.setdefault(holding, len(self.numbers)), born + 1, dies + 1))
 
     def end(self, op: Op, readers: list[Op]) -> int:
-        """The last step that needs what `op` makes: its last reader, or the loop that this is in."""
+        """The last step that needs what `op` makes: its last reader, or that reader's loop."""
         around = set(op.region.enclosing())
         loops = (r for each in readers for r in each.region.enclosing() if r not in around)
-        return max([*(self.index[each] for each in (op, *readers)), *map(self.ends.get, loops)])
+        return max([*(self.index[each] for each in (op, *readers)), *(self.ends[r] for r in loops)])

@@ -21,7 +21,10 @@ def meshes(target: Target, axes: int) -> list[dict[str, int]]:
         sizes = dict(zip(_NAMES, shape, strict=False))
         topology = Topology(target, sizes)
         prices = [
-            (size, *(topology.seconds(kind, [axis], 2**30) for kind in ("all-gather", "all-to-all")))
+            (
+                size,
+                *(topology.seconds(kind, [axis], 2**30) for kind in ("all-gather", "all-to-all")),
+            )
             for axis, size in sizes.items()
         ]
         found.setdefault(tuple(sorted(prices)), sizes)

@@ -13,7 +13,7 @@ from meshwright.model.layout import AxisSizes, axes_in, format_spec, layout_of, 
 from meshwright.planner.state import keys_of
 
 
-def checked(pins: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked_pins(pins: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(pins, Mapping | None):
         raise MeshwrightError(f"pins is {pins!r}", "give a dict, as in {'batch': P('data')}")
     for path, spec in (pins or {}).items():
@@ -26,7 +26,7 @@ def checked(pins: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def pin_arguments(arguments: Sequence[Value], pins: Mapping[str, Any]) -> None:
-    """A path names an array or all that is below it, and `*` stands for any text. Later pins win."""
+    """A path names an array or all below it, and `*` stands for any text. Later pins win."""
     paths = ["/".join(keys_of(value.path or "")) for value in arguments]
     chosen = {}
     for path, sharding in pins.items():
@@ -60,8 +60,9 @@ def require_fit(arguments: Sequence[Value], sizes: AxisSizes | None) -> None:
         layout = value.pin.layout
         axes, what = axes_in(layout), f"{value.path} is pinned to {format_spec(layout)}"
         if stray := [axis for axis in axes if axis not in (sizes or ())]:
+            holder = f"the mesh {sizes} has" if sizes else "there is"
             raise MeshwrightError(
-                f"{what}, but {f'the mesh {sizes} has' if sizes else 'there is'} no axis {stray[0]!r}",
+                f"{what}, but {holder} no axis {stray[0]!r}",
                 "use its axes" if sizes else f"fix the mesh too, as in mesh={{{stray[0]!r}: -1}}",
             )
         if len(set(axes)) < len(axes):

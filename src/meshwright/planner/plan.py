@@ -13,6 +13,7 @@ from meshwright.model.errors import MeshwrightError
 from meshwright.model.files import write_atomically
 from meshwright.model.finding import Finding
 from meshwright.model.layout import Layout
+from meshwright.model.placed import Placed
 from meshwright.model.printable import Printable
 from meshwright.model.source import Source
 
@@ -31,14 +32,10 @@ class NoFit(MeshwrightError):
 
 
 @dataclass(frozen=True, slots=True)
-class Placed:
-    """An argument or a result. `bytes` is one device's share. A result `updates` an argument."""
+class Planned(Placed):
+    """An argument or a result, whose layout is known. A result may update an argument, by path."""
 
-    path: str
-    dtype: str
-    shape: tuple[int, ...]
     layout: Layout
-    bytes: int
     updates: str | None = None
 
 
@@ -120,8 +117,8 @@ class Plan(Printable):
     links: dict[str, tuple[Link, ...]]
     memory_bytes: int | None
     gap: float
-    arguments: tuple[Placed, ...]
-    results: tuple[Placed, ...]
+    arguments: tuple[Planned, ...]
+    results: tuple[Planned, ...]
     candidates: tuple[Candidate, ...]
     findings: tuple[Finding, ...]
     estimate: Estimate
@@ -147,14 +144,17 @@ class Plan(Printable):
 
         return jax.tree.map(lambda n: spec_of(self.arguments[n].layout), self._positions)
 
-    def mesh(self, devices: Sequence[Any] | None = None) -> Any:
-        """The `jax.sharding.Mesh` over `devices`, by default all of JAX's."""
+    def mesh(self, devices: Any = None) -> Any:
+        """The `jax.sharding.Mesh` over `devices`, by default all of JAX's.
+
+        Here and below, `devices` may be a `Mesh` of the plan's shape, whose order is then kept.
+        """
         from meshwright.planner.devices import mesh_on
 
         return mesh_on(self, devices)
 
     def shardings(
-        self, devices: Sequence[Any] | None = None, *, like: Sequence[Any] | None = None
+        self, devices: Any = None, *, like: Sequence[Any] | None = None
     ) -> tuple[Any, ...]:
         """A `NamedSharding` for each array among the positional arguments.
 
@@ -163,8 +163,8 @@ class Plan(Printable):
         """
         import jax
 
-        from meshwright.planner.containers import positions_like
         from meshwright._jax.rewriting import spec_of
+        from meshwright.planner.containers import positions_like
 
         mesh = self.mesh(devices)
         positions = self._positions if like is None else positions_like(self.arguments, like)
@@ -172,7 +172,7 @@ class Plan(Printable):
             lambda n: jax.NamedSharding(mesh, spec_of(self.arguments[n].layout)), positions
         )
 
-    def jit(self, fn: Callable[..., Any], devices: Sequence[Any] | None = None) -> Any:
+    def jit(self, fn: Callable[..., Any], devices: Any = None) -> Any:
         """`fn` under this plan, as a `jax.jit` function with `fn`'s donation and static arguments.
 
         Calling it with another program or other shapes raises an error that says what changed.

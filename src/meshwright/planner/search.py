@@ -19,7 +19,7 @@ from meshwright.planner.forms import Way
 from meshwright.planner.ledger import Ledger, ledger_of
 from meshwright.planner.meshes import meshes
 from meshwright.planner.problem import Problem
-from meshwright.planner.solving import solve
+from meshwright.planner.solving import quick_bound, solve
 from meshwright.planner.subject import Subject
 from meshwright.rules.placement import Placement
 from meshwright.rules.rule import Rule
@@ -27,7 +27,7 @@ from meshwright.rules.rule import Rule
 #: A later mesh, which is no simpler, must be this much faster to be chosen.
 MARGIN = 0.005
 #: Three axes make a problem about this much larger than two, and get this many columns in all.
-_GROWTH, _THREE_AXIS_COLUMNS = 12, 1_500_000
+_GROWTH, _THREE_AXIS_COLUMNS = 20, 900_000
 _MOST_TIGHTENINGS = 5
 
 
@@ -73,32 +73,32 @@ class Search:
 
     def ledger(self) -> Ledger:
         subject, chip = self.subject, self.target.chip
-        return ledger_of(subject.graph, subject.rules, subject.groups, chip, recompute=self.recompute)
+        return ledger_of(
+            subject.graph, subject.rules, subject.groups, chip, recompute=self.recompute
+        )
 
     def trials(self) -> Iterator[Trial]:
         """One for each mesh. The last that is arranged is the best."""
-        ledger, cutoff, largest, spent = self.ledger(), math.inf, 0, 0
-        for sizes in self.meshes():
-            if len(sizes) == 3 and not self.sizes:
-                spent += largest * _GROWTH
-                if spent > _THREE_AXIS_COLUMNS:
-                    return
-            if time.monotonic() >= self.deadline and cutoff < math.inf:
-                yield Trial(sizes, tried=False)
-                continue
-            self.progress(f"planning {self.subject.name} on the mesh {sizes}")
-            costing = Costing(ledger, self.target, sizes)
-            if len(sizes) < 3:
-                largest = max(largest, costing.blocks.size)
-            trial = self._trial(costing, cutoff)
-            if trial.arranged:
-                cutoff = trial.seconds * (1 - MARGIN)
-            yield trial
-
-    def meshes(self) -> list[dict[str, int]]:
-        if self.sizes:
-            return [self.sizes]
-        return [sizes for axes in (1, 2, 3) for sizes in meshes(self.target, axes)]
+        ledger, cutoff, columns = self.ledger(), math.inf, 1
+        for axes in (0,) if self.sizes else (1, 2, 3):
+            shapes = [self.sizes] if self.sizes else meshes(self.target, axes)
+            if axes == 3:
+                shapes = shapes[: _THREE_AXIS_COLUMNS // (columns * _GROWTH)]
+            costings = []
+            for sizes in shapes:
+                if time.monotonic() >= self.deadline and cutoff < math.inf:
+                    yield Trial(sizes, tried=False)
+                    continue
+                self.progress(f"planning {self.subject.name} on the mesh {sizes}")
+                costings.append(Costing(ledger, self.target, sizes))
+                columns = max(columns, costings[-1].blocks.size)
+            if costings[1:]:  # the sooner the best is met, the less the others need solving
+                costings.sort(key=lambda each: quick_bound(each.problem(Limits()), cutoff))
+            for costing in costings:
+                trial = self._trial(costing, cutoff)
+                if trial.arranged:
+                    cutoff = trial.seconds * (1 - MARGIN)
+                yield trial
 
     def _trial(self, costing: Costing, cutoff: float) -> Trial:
         """The search's memory is a sum of parts, so `estimate`'s model has the last word on it."""
@@ -116,7 +116,9 @@ class Search:
                 return trial
             arranged = self.arrange(costing, solution.labels)
             if (excess := arranged.memory.peak_bytes - self.limits.peak) <= 0:
-                return dataclasses.replace(trial, peak=arranged.memory.peak_bytes, arranged=arranged)
+                return dataclasses.replace(
+                    trial, peak=arranged.memory.peak_bytes, arranged=arranged
+                )
             limits = limits._replace(peak=peak - excess)
         return Trial(sizes, bound or 0.0)
 

@@ -35,7 +35,9 @@ def no_fit(search: Search, least: Trial) -> NoFit:
     blamed = _largest(least.arranged)
     enough, largest = _smallest_target(search)
     if enough:
-        fix = f"use {enough}, the smallest target on which it fits; or make the values above smaller"
+        fix = (
+            f"use {enough}, the smallest target on which it fits; or make the values above smaller"
+        )
     else:
         fix = "use a smaller batch, donate the state, or recompute with jax.checkpoint"
         if search.sizes:
@@ -43,15 +45,15 @@ def no_fit(search: Search, least: Trial) -> NoFit:
         elif largest:
             fix += f"; it fits no target up to {largest} either"
     error = NoFit(
-        f"`{search.subject.name}` does not fit in {format_bytes(limit)} a device on {search.target}: "
-        f"the tightest layout found needs an estimated {format_bytes(needed)}, which is "
-        f"{format_bytes(needed - limit)} too much. The largest parts are "
+        f"`{search.subject.name}` does not fit in {format_bytes(limit)} a device on "
+        f"{search.target}: the tightest layout found needs an estimated {format_bytes(needed)}, "
+        f"which is {format_bytes(needed - limit)} too much. The largest parts are "
         + "; ".join(f"{format_bytes(size)} for {what}" for (what, _), size in blamed),
         fix,
         next((source for (_, source), _ in blamed if source), None),
     )
     error.needed_bytes, error.memory_bytes = needed, limit
-    error.smallest_target = enough and str(enough)
+    error.smallest_target = str(enough) if enough else None
     return error
 
 

@@ -37,7 +37,12 @@ def solve(problem: Problem, cutoff: float = math.inf, deadline: float = math.inf
     solver = _Solver(problem, cutoff, deadline)
     solver.price_rows()
     solver.round_off()
-    return Solution(solver.labels, solver.value, min(solver.bound, solver.value))
+    return Solution(solver.labels, float(solver.value), float(min(solver.bound, solver.value)))
+
+
+def quick_bound(problem: Problem, cutoff: float) -> float:
+    """A bound that ignores the rows, and is not raised past `cutoff`."""
+    return Messages(problem.blocks).bound(problem.cost, cutoff)
 
 
 class _Solver:

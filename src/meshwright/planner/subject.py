@@ -11,7 +11,6 @@ from meshwright.checker.failures import cannot_trace
 from meshwright.graph.flatten import flatten
 from meshwright.graph.nodes import Graph, Op, Pin, Region, Value
 from meshwright.graph.simplify import simplified
-from meshwright.mesh.construction import abstract_mesh
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import AxisSizes, layout_of
 from meshwright.planner.fingerprint import fingerprint, numbered
@@ -39,7 +38,7 @@ class Subject:
 def traced(program: Program, sizes: AxisSizes | None) -> tuple[unplaced.Unplaced, Graph]:
     """`sizes` are those of the mesh that the program's own specs may be meant for."""
     try:
-        trace = unplaced.trace(program, abstract_mesh(sizes) if sizes else None)
+        trace = unplaced.trace(program, sizes)
     except MeshwrightError:
         raise
     except Exception as error:
@@ -90,7 +89,7 @@ def _require_auto(graph: Graph) -> None:
     for op in graph.ops:
         if axes := [axis for value in op.results for axis in value.type.explicit]:
             raise MeshwrightError(
-                f"this line's types name the Explicit axis {axes[0]!r}, which leaves a plan no choice",
+                f"this line is typed on the Explicit axis {axes[0]!r}, which a plan cannot choose",
                 "make the mesh's axes Auto, as mw.make_mesh does; or price it with mw.estimate",
                 op.source,
             )

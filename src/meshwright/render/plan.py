@@ -1,5 +1,6 @@
 """A plan: the mesh, what it costs, where each array goes, and what else was tried."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from rich.text import Text
 from meshwright.checker.results import Estimate
 from meshwright.model.layout import format_spec, format_type, whole
 from meshwright.model.units import format_bytes
-from meshwright.planner.plan import Candidate, Link, Placed, Plan
+from meshwright.planner.plan import Candidate, Link, Plan, Planned
 from meshwright.planner.state import keys_of
 from meshwright.render.terminal import finding_view, hanging, table
 from meshwright.render.words import format_flops, format_mesh, format_seconds
@@ -26,8 +27,10 @@ def view(plan: Plan, everything: bool = False) -> Group:
         parts += table(title, columns, _grouped(arrays), _array_row, rows, "with --all")
     if plan.candidates[1:]:
         title = "Meshes, by the search's own measure, which also charges for hidden communication"
-        columns = "mesh", ">time", ">memory", "~outcome"
-        parts += table(title, columns, plan.candidates, _candidate_row, rows and rows // 2, "with --all")
+        heads = "mesh", ">time", ">memory", "~outcome"
+        parts += table(
+            title, heads, plan.candidates, _candidate_row, rows and rows // 2, "with --all"
+        )
     for finding in plan.findings:
         parts += ["", finding_view(finding)]
     return Group(*parts)
@@ -44,7 +47,7 @@ def summary(plan: Plan) -> Group:
         "search": f"within {plan.gap:.1%} of the best on the meshes tried; memory limit {limit}",
     }
     if plan.present:
-        facts["saves"] = savings(plan.estimate, plan.present)
+        facts["change"] = _savings(plan.estimate, plan.present)
     columns = {"plan": _figures(plan.estimate)}
     if plan.present:
         columns[f"present ({format_mesh(plan.present.mesh)})"] = _figures(plan.present)
@@ -54,7 +57,9 @@ def summary(plan: Plan) -> Group:
         columns["compiled"] = {
             "memory": format_bytes(compiled.peak_bytes),
             "sent": format_bytes(compiled.wire_bytes),
-            "matrix products": "unknown" if compiled.flops is None else format_flops(compiled.flops),
+            "matrix products": "unknown"
+            if compiled.flops is None
+            else format_flops(compiled.flops),
         }
     return Group(
         Text(title, "bold"),
@@ -68,16 +73,15 @@ def summary(plan: Plan) -> Group:
     )
 
 
-def savings(planned: Estimate, present: Estimate) -> str:
+def _savings(planned: Estimate, present: Estimate) -> str:
     def change(new: float, old: float, noun: str) -> str:
         share = new / old - 1 if old else 0
-        if abs(share) < 0.005:
-            return f"the same {noun}"
-        return f"{abs(share):.0%} {'more' if share > 0 else 'less'} {noun}"
+        amount = f"{abs(share):.0%} {'more' if share > 0 else 'less'}"
+        return f"{amount if abs(share) >= 0.005 else 'the same'} {noun}"
 
     time = change(planned.seconds, present.seconds, "time")
     memory = change(planned.peak_bytes, present.peak_bytes, "memory")
-    return f"an estimated {time} and {memory}, against the present layout".replace("estimated the", "estimate of the")
+    return f"{time} and {memory}, estimated against the present layout"
 
 
 def _figures(cost: Estimate) -> dict[str, str]:
@@ -96,26 +100,28 @@ def _figures(cost: Estimate) -> dict[str, str]:
 
 
 def _place(links: Sequence[Link], torus: bool) -> str:
-    def run(link: Link) -> str:
-        spacing = "adjacent" if link.stride == 1 else f"{link.stride} apart"
-        return f"{link.size} {spacing} along dimension {link.dimension}" if torus else spacing
+    """Such as "2x4 chips, 2 and 1 apart"."""
+    links = sorted(links, key=lambda link: link.dimension)
+    strides = [link.stride for link in links]
+    spacing = "adjacent" if set(strides) <= {1} else f"{' and '.join(map(str, strides))} apart"
+    if not torus or not links:
+        return spacing
+    block = "x".join(str(link.size) for link in links)
+    return (
+        f"{block} chips, {spacing}" if links[1:] else f"{spacing} on dimension {links[0].dimension}"
+    )
 
-    return " by ".join(map(run, links)) or "one device"
 
-
-def _grouped(arrays: Sequence[Placed]) -> list[list[Placed]]:
+def _grouped(arrays: Sequence[Planned]) -> list[list[Planned]]:
     """Arrays of one type and spec whose paths differ only in numbers, the largest group first."""
     groups = defaultdict(list)
     for array in arrays:
-        groups[_pattern(array.path), array.dtype, array.shape, array.layout].append(array)
+        pattern = tuple(re.sub(r"\d+$", "*", key) for key in keys_of(array.path))
+        groups[pattern, array.dtype, array.shape, array.layout].append(array)
     return sorted(groups.values(), key=lambda group: -group[0].bytes * len(group))
 
 
-def _pattern(path: str) -> str:
-    return ".".join("*" if key.isdigit() else key for key in keys_of(path))
-
-
-def _array_row(group: list[Placed]) -> list[str]:
+def _array_row(group: list[Planned]) -> list[str]:
     first = group[0]
     paths = zip(*(keys_of(array.path) for array in group), strict=True)
     return [

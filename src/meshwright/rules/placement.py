@@ -42,12 +42,15 @@ def layout_under(tensor: Tensor, assignment: Assignment, sizes: AxisSizes) -> La
     """The layout that `assignment` gives an array, or None if no `PartitionSpec` can say it."""
     dims = []
     for dim in tensor:
+        if len(dim) < 2:
+            dims.append(assignment.get(dim[0], ()) if dim else ())
+            continue
         axes: Axes = ()
         filled = True
         for factor in dim:
             own = assignment.get(factor, ())
             count = ways(own, sizes)
-            if (own and not filled) or (len(dim) > 1 and factor.size % count):
+            if (own and not filled) or factor.size % count:
                 return None
             axes, filled = axes + own, filled and count == factor.size
         dims.append(axes)

@@ -3,11 +3,9 @@
 import dataclasses
 
 from meshwright.model.layout import format_spec, format_type
-from meshwright.model.placed import Placed
 from meshwright.model.source import Source
 from meshwright.model.units import format_bytes
-from meshwright.planner import plan as planned
-from meshwright.planner.plan import Plan
+from meshwright.planner.plan import Plan, Planned
 from meshwright.render.html import estimate
 from meshwright.render.html.candidates import candidate_chart
 from meshwright.render.html.content import Page
@@ -20,10 +18,6 @@ from meshwright.render.words import format_flops, format_mesh, format_seconds
 def page(plan: Plan) -> Page:
     cost = plan.estimate
     priced = estimate.page(dataclasses.replace(cost, findings=plan.findings))
-    arrays = [
-        Placed(one.path, one.dtype, one.shape, one.layout, one.bytes)
-        for one in plan.arguments + plan.results
-    ]
     source = estimate.priced_listing(cost, plan.findings, _layouts_by_line(plan), {})
     about = f"{source.about} A line's layouts include those of its gradients."
     limit = f"limit {format_bytes(plan.memory_bytes)}" if plan.memory_bytes else ""
@@ -34,7 +28,7 @@ def page(plan: Plan) -> Page:
         caveats=_context(plan),
         candidates=candidate_chart(plan.candidates, plan.memory_bytes) if plan.candidates else None,
         listing=dataclasses.replace(source, heading="Layouts", about=about),
-        mesh=mesh_panel(plan.mesh_shape, arrays, {}),
+        mesh=mesh_panel(plan.mesh_shape, plan.arguments + plan.results, {}),
         tables=[_shardings(plan), *priced.tables],
     )
 
@@ -69,7 +63,7 @@ def _layouts_by_line(plan: Plan) -> dict[Source, list[str]]:
 
 
 def _shardings(plan: Plan) -> Table:
-    def row(one: planned.Placed) -> list[Cell]:
+    def row(one: Planned) -> list[Cell]:
         text = format_type(one.dtype, one.shape, one.layout)
         return [Code(one.path), Code(text), Code(format_spec(one.layout)), size(one.bytes)]
 

@@ -1,0 +1,124 @@
+"""Plans as files."""
+
+import contextlib
+import dataclasses
+import json
+import random
+import typing
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import meshwright as mw
+from tests.planner.steps import EIGHT, GRID, normal, run, train, train_args
+
+SAMPLE = Path(__file__).parents[1] / "data" / "plan-v1.json"
+
+
+class State(typing.NamedTuple):
+    weights: dict
+    count: int
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    sizes: tuple
+    act: object = None
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return mw.plan(train, EIGHT, mesh=GRID)(*train_args())
+
+
+def reloaded(plan, folder):
+    plan.save(folder / "plan.json")
+    return mw.Plan.load(folder / "plan.json")
+
+
+def test_planning_twice_gives_the_same_text(plan):
+    assert mw.plan(train, EIGHT, mesh=GRID)(*train_args()).to_json() == plan.to_json()
+
+
+def test_a_saved_plan_is_the_same_plan(plan, tmp_path):
+    loaded = reloaded(plan, tmp_path)
+    assert (loaded, loaded.in_specs, str(loaded)) == (plan, plan.in_specs, str(plan))
+    np.testing.assert_allclose(run(loaded, train, *train_args())[1], train(*train_args())[1], 1e-5)
+
+
+def test_format_version_1_opens_whole_and_still_runs():
+    loaded = mw.Plan.load(SAMPLE)
+
+    def within(new, old):
+        if isinstance(old, dict):
+            return all(within(new[key], old[key]) for key in old)
+        return (
+            all(map(within, new, old))
+            if isinstance(old, list) and len(new) == len(old)
+            else new == old
+        )
+
+    assert within(json.loads(loaded.to_json()), json.loads(SAMPLE.read_text()))
+    a, b = normal(64, 32), normal(32, 16)
+    np.testing.assert_allclose(run(loaded, lambda a, b: a @ b, a, b), a @ b, atol=1e-4)
+
+
+def test_a_loaded_plan_rebuilds_its_containers(tmp_path):
+    args = State({"w": [normal(8, 8)]}, 3), Settings((1, "a")), None
+    loaded = reloaded(mw.plan(lambda state, *_: state, EIGHT)(*args), tmp_path)
+    assert jax.tree.structure(loaded.shardings()) == jax.tree.structure(args)
+
+
+def test_containers_that_no_file_can_name_need_the_arguments(tmp_path):
+    class Local(typing.NamedTuple):
+        w: object
+
+    args = Local(normal(8, 8)), 0.5, Settings((), lambda x: x)
+    plan = mw.plan(lambda state, rate, _: state.w * rate, EIGHT)(*args)
+    loaded = reloaded(plan, tmp_path)
+    with pytest.raises(mw.MeshwrightError, match="like=args"):
+        loaded.shardings()
+    assert loaded.shardings(like=args) == plan.shardings()
+    with pytest.raises(
+        mw.MeshwrightError, match=r"like\[0\] is \(4,\), where the plan has state.w"
+    ):
+        loaded.shardings(like=(normal(4),))
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
+    file = tmp_path / "un plan révisé.json"
+    file.write_bytes(b"\xef\xbb\xbf" + SAMPLE.read_bytes().replace(b"\n", b"\r\n"))
+    assert mw.Plan.load(file) == mw.Plan.load(SAMPLE)
+
+
+def damaged(fields, chance):
+    """`fields` with one value, at any depth, swapped for another or dropped."""
+    keys = list(fields) if isinstance(fields, dict) else range(len(fields))
+    key = chance.choice(keys)
+    if fields[key] and isinstance(fields[key], dict | list) and chance.random() < 0.85:
+        damaged(fields[key], chance)
+    elif chance.random() < 0.3:
+        del fields[key]
+    else:
+        fields[key] = chance.choice(
+            [None, -1, 0, 3, 10**9, 0.5, "", "x", "y", [], [[]], [["x"]], {}]
+        )
+    return fields
+
+
+def test_a_damaged_plan_is_refused_or_works(tmp_path):
+    chance, file, refused = random.Random(0), tmp_path / "plan.json", 0
+    for _ in range(150):
+        fields = json.loads(SAMPLE.read_text())
+        fields["estimate"] = {**fields["estimate"], "lines": [], "timeline": []}
+        file.write_text(json.dumps(damaged(fields, chance)))
+        refused += 1
+        with contextlib.suppress(mw.MeshwrightError):
+            loaded = mw.Plan.load(file)
+            str(loaded), loaded.shardings()
+            loaded.jit(lambda a, b: a @ b).trace(normal(64, 32), normal(32, 16))
+            refused -= 1
+    assert 75 < refused < 150
