@@ -16,9 +16,9 @@ _LONG_SHARD = 64
 #: Windows change a dimension's size, so it seldom divides. Shards this long are still worth having.
 _SHORT_SHARD = 4
 _EVEN = frozenset({"argument", "result", "local_fft", "manual_enter", "manual_exit"}) | PER_DEVICE
-_SCATTERS = frozenset(
-    {"dot_general", "conv_general_dilated", "gather", "scatter-add", "reduce_sum"}
-)
+#: How many split factors an operation may sum over, and still have XLA scatter the sum at once.
+_SCATTERS = dict.fromkeys(("conv_general_dilated", "gather", "scatter-add", "reduce_sum"), 1)
+_SCATTERS["dot_general"] = 8
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,7 +29,7 @@ class Form:
     rule: Rule
     splittable: tuple[Factor, ...]
     even: bool
-    scatters: bool
+    scatters: int
     pin: Pin | None
 
     def spans(self, slot: int) -> bool:
@@ -71,10 +71,10 @@ class Forms:
                 repr(rule),
                 tuple((f.size, f.halo, f.axes, f in splittable) for f in rule.factors),
                 tuple(value.type.text if sends else value.shape for value in values),
-                (rule.sends, op.name in _EVEN, op.name in _SCATTERS, facts),
+                (rule.sends, op.name in _EVEN, _SCATTERS.get(op.name, 0), facts),
             )
             unit = Rule(rule.operands, rule.results, rule.family, 1.0, rule.sends)
-            form = Form(op, unit, splittable, op.name in _EVEN, op.name in _SCATTERS, pin)
+            form = Form(op, unit, splittable, op.name in _EVEN, _SCATTERS.get(op.name, 0), pin)
             self._quick[quick] = self._distinct.setdefault(key, form)
         return self._quick[quick]
 
@@ -105,9 +105,12 @@ def all_ways(form: Form, sizes: AxisSizes) -> list[Way]:
     if pin and not pin.open_dims:
         return found
     for shares in _shares(axes, len(form.splittable), orders):
-        way = _place(form, dict(zip(form.splittable, shares, strict=True)), sizes, chosen=True)
+        assignment = dict(zip(form.splittable, shares, strict=True))
+        way = _place(form, assignment, sizes, chosen=True)
         if way is not None and (not pin or _honours(way.results[0], pin)):
-            found += (Way(way, stored) for stored in _scatterings(form, way, sizes))
+            found.append(Way(way, way.results))
+            if sum(bool(a) and f.kind == "summed" for f, a in assignment.items()) <= form.scatters:
+                found += (Way(way, (stored,)) for stored in _scatterings(form, way, sizes))
     return found
 
 
@@ -164,17 +167,14 @@ def _honours(layout: Layout, pin: Pin) -> bool:
     return all((got[: len(ask)] if d in pin.open_dims else got) == ask for d, (got, ask) in dims)
 
 
-def _scatterings(form: Form, way: Placement, sizes: AxisSizes) -> Iterator[tuple[Layout, ...]]:
-    """A sum may leave each device with all of the result, or with a part of one whole dimension.
+def _scatterings(form: Form, way: Placement, sizes: AxisSizes) -> Iterator[Layout]:
+    """A sum may leave each device with a part of one whole dimension of the result.
 
     Asked for any other part, XLA sums twice or gathers first.
     """
-    yield way.results
-    if len(way.results) != 1 or not form.scatters:
-        return
-    (layout,) = way.results
     for count in range(1, len(way.partial) + 1):
+        (layout,) = way.results
         for axes in itertools.combinations(way.partial, count):
             for dim, size in enumerate(form.op.results[0].shape):
                 if size and not layout[dim] and size % ways(axes, sizes) == 0:
-                    yield ((*layout[:dim], axes, *layout[dim + 1 :]),)
+                    yield *layout[:dim], axes, *layout[dim + 1 :]
