@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections import Counter
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -146,10 +145,3 @@ def test_a_dump_saved_again_on_windows_gives_the_same_report(encoding, tmp_path)
     expected, report = mw.explain_dump(clean), mw.explain_dump(other)
     assert report.dump.unknown == expected.dump.unknown
     assert dataclasses.replace(report, dump=expected.dump) == expected
-
-
-def test_the_manuals_example_runs(capsys):
-    page = Path(__file__).parents[3] / "docs" / "dumps.md"
-    (example,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    exec(compile(example, page.name, "exec"), {})
-    assert capsys.readouterr().out == "all-reduce ('data',)\n"

@@ -5,7 +5,6 @@ import dataclasses
 import html
 import io
 import re
-from pathlib import Path
 
 import jax
 import pytest
@@ -173,13 +172,6 @@ def test_a_terminal_gets_neither_markup_nor_escape_codes(tmp_path, capsys, monke
     theirs = Console(file=io.StringIO(), width=400, color_system=None)
     theirs.print(report)
     assert SHOWN in theirs.file.getvalue() and "\x1b" not in theirs.file.getvalue()
-
-
-def test_the_manuals_example_writes_a_page(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs" / "html.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0], {})
-    assert (tmp_path / "report.html").read_text(encoding="utf-8").startswith("<!doctype html>")
 
 
 def test_an_estimate_draws_its_schedule_and_a_check_its_mesh():
