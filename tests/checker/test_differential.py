@@ -5,7 +5,7 @@ import pytest
 
 import meshwright as mw
 from meshwright._jax.jaxprs import unfiltered_errors
-from meshwright.checker.failures import raised_at
+from meshwright.model.tracebacks import raised_at
 from tests.checker.fixing import fixed, jax_types, load
 from tests.checker.programs import FAMILIES, programs
 

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, get_abstract_mesh
 
 from meshwright._jax import hooks, jaxprs, stages
 from meshwright._jax.calls import with_arguments
-from meshwright.checker.failures import cannot_trace, is_about_sharding, last_fault, raised_at
+from meshwright.checker.failures import cannot_trace, is_about_sharding, last_fault
 from meshwright.checker.faults import Fault, findings_of, gist
 from meshwright.checker.ledger import Ledger
 from meshwright.checker.options import sharding_on
@@ -31,6 +31,7 @@ from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding, ranked
 from meshwright.model.layout import fitted, format_spec, format_type, layout_of
 from meshwright.model.source import Source, owner
+from meshwright.model.tracebacks import raised_at
 from meshwright.rules.table import Rules
 
 _PASSES = 4

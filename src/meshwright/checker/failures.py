@@ -28,12 +28,10 @@ def last_fault(error: Exception, fallback: Source | None) -> Fault:
     source = raised_at(error) or fallback
     if isinstance(error, MeshwrightError):
         return Fault("sharding-error", source, error.message, advice=[error.fix], moves=None)
-    code, fix = (
-        "sharding-error",
-        (
-            "give the operands the types that this asks for with jax.reshard(x, P(...)), or run it "
-            "under jax.sharding.auto_axes(f, out_sharding=P(...))"
-        ),
+    code = "sharding-error"
+    fix = (
+        "give the operands the types that this asks for with jax.reshard(x, P(...)), or run it "
+        "under jax.sharding.auto_axes(f, out_sharding=P(...))"
     )
     if type(error).__name__ == "DuplicateSpecError":
         code, fix = "repeated-axis", "name each mesh axis at most once in a spec"

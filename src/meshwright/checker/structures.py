@@ -66,14 +66,10 @@ class Tracing(CallRepairs):
                 raise
         site, (leaves, tree) = self.ledger.site(), jax.tree.flatten(x)
         message = "with_sharding_constraint cannot move an array along Explicit axes"
-        fault, plain, moved = (
-            self.ledger.record(site, "constraint-on-explicit", message, []),
-            True,
-            [],
-        )
-        for leaf, asked in zip(
-            leaves, jax.tree.leaves(jax.tree.broadcast(shardings, x)), strict=True
-        ):
+        fault = self.ledger.record(site, "constraint-on-explicit", message, [])
+        wanted = jax.tree.leaves(jax.tree.broadcast(shardings, x))
+        plain, moved = True, []
+        for leaf, asked in zip(leaves, wanted, strict=True):
             mesh = self.retyped(getattr(asked, "mesh", get_abstract_mesh())).abstract_mesh
             spec, aval = getattr(asked, "spec", asked), jax.typeof(leaf)
             written = layout_of(spec, aval.ndim)
@@ -125,10 +121,8 @@ class Tracing(CallRepairs):
         leaves = [leaf for _, leaf in pairs]
         if split := [index for index, leaf in enumerate(leaves) if _leading_axes(leaf)]:
             site = self.ledger.site()
-            fault, nodes = (
-                self.loop_over_shards(site, "scan", leaves[split[0]]),
-                site.nodes_of(leaves),
-            )
+            fault = self.loop_over_shards(site, "scan", leaves[split[0]])
+            nodes = site.nodes_of(leaves)
             fault.details.append(
                 "the fix has every device do every step. Independent steps are better as jax.vmap, "
                 "and microbatches are better split along their own batch dimension"

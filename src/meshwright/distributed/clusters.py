@@ -117,9 +117,8 @@ def _job_id(launch: Launch) -> bytes:
     # MPICH has no job id. Its proxy made our PMI socket, even if a wrapper is our parent.
     try:
         with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as pmi:
-            proxy = struct.unpack("3i", pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[
-                0
-            ]
+            peer = pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        proxy, _, _ = struct.unpack("3i", peer)
     except (KeyError, ValueError, OSError, AttributeError):
         proxy = os.getppid()
     return str(proxy).encode()

@@ -153,9 +153,8 @@ def slow_lines(estimate: Estimate) -> list[tuple[str, float, Culprit]]:
     for line in sorted(estimate.lines, key=lambda line: -line.seconds):
         if line.seconds > 0:
             time = f"{line.seconds:.3g} s"
-            fix = "split its work over more devices" + ", or make it send less" * bool(
-                line.wire_bytes
-            )
+            fix = "split its work over more devices"
+            fix += ", or make it send less" if line.wire_bytes else ""
             culprit = Culprit(f"this line takes an estimated {time}", line.source, fix)
             slow.append((f"a line of {time}", line.seconds, culprit))
     return slow

@@ -23,6 +23,52 @@ _AVOIDABLE = (
 _WORTH_FIXING = 0.01  # of the bytes that a call touches
 _WORTH_KNOWING = 0.05
 _OF_THE_CHIP = 0.05
+_ADVICE = {
+    "crossed": (
+        "donated arguments are paired with results in order, and these are out of order",
+        "return the updated arrays in the order of their arguments",
+    ),
+    "returned": ("each result needs a buffer of its own", "return the array only once"),
+    "rewrite": (
+        "XLA writes the whole array again to change a part of it",
+        "update along a dimension that is not sharded, or update each shard inside "
+        "jax.shard_map; on CPU, a 16-bit array is also rewritten through float32",
+    ),
+    "branch": (
+        "the branches of a cond cannot all leave the array in place",
+        "branch on the small part that changes and write it after the cond, or use "
+        "jnp.where on that part",
+    ),
+    "layout": (
+        "this line works in another order of dimensions than the array's",
+        "store the array with its dimensions in the order that this line uses",
+    ),
+    "shifted": (
+        "every element moves, so the carried array cannot be updated in place",
+        "leave the elements where they are, and keep a position that wraps round",
+    ),
+    "batched-loop": (
+        "under vmap, lanes that have finished must keep their old values",
+        "loop to one bound for all lanes, and mask the small update instead",
+    ),
+    "stacked": (
+        "a scan stacks its results in a new buffer, and cannot update its inputs",
+        "carry the array through the scan instead, and write each trip's part by index",
+    ),
+    "donated-in-use": (
+        "this result goes into a donated buffer whose old contents are still needed",
+        "finish reading the argument before this line, or stop donating it",
+    ),
+    "loop-carry": (
+        "the loop needs a carried array's old value while it writes the new one",
+        "often there is none. With unroll=2, a scan or fori_loop may alternate between two "
+        "buffers instead",
+    ),
+    "unknown": (
+        "meshwright cannot tell why XLA needs this copy",
+        "try writing this line another way",
+    ),
+}
 
 
 def copy_findings(cx: Context, copies: list[Copying]) -> Iterator[Finding]:
@@ -81,83 +127,45 @@ def _message(group: list[Copying], first: Copying, cost: int) -> str:
 
 
 def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
-    here, path = first.copy.source, first.argument.path if first.argument else None
+    """Why the copy is made, and the fix."""
+    argument, verdict = first.argument, first.verdict
+    path = argument.path if argument else None
     donate = f"donate `{path}` with jax.jit(..., donate_argnums=...)"
     match first.copy.reason:
         case "not-donated":
             why = f"`{path}` is not donated, so this write must leave the caller's array as it was"
-            if inner := _donating_jit(first.verdict.origin.op):
+            fix = donate
+            if inner := _donating_jit(verdict.origin.op):
                 name = inner.params["name"]
-                return (
-                    why,
-                    f"`{name}` donates it, but only the outermost jit's donations count",
-                ), (f"{donate} on `{cx.name}`")
-            return (why,), donate
+                ignored = f"`{name}` donates it, but only the outermost jit's donations count"
+                return (why, ignored), f"{donate} on `{cx.name}`"
+        case "old-value-needed" if verdict.others[0] is cx.returns:
+            line = place(cx.returns.source, first.copy.source)
+            why = f"{line} returns the old value too, so this write cannot happen in place"
+            fix = "return only the updated array, or only the part of the old one you need"
         case "old-value-needed":
-            lines = place(first.verdict.others[0].source, here)
-            if first.verdict.others[0] is cx.returns:
-                why = f"{lines} returns the old value too, so this write cannot happen in place"
-                return (
-                    why,
-                ), "return only the updated array, or only the part of the old one you need"
-            return (f"{lines} reads the old value, so this write cannot happen in place",), (
+            line = place(verdict.others[0].source, first.copy.source)
+            why = f"{line} reads the old value, so this write cannot happen in place"
+            fix = (
                 "read from the updated array instead, or try making this write wait for the read: "
                 "`old, x = jax.lax.optimization_barrier((old, x))`"
             )
-        case "crossed":
-            why = "donated arguments are paired with results in order, and these are out of order"
-            return (why,), "return the updated arrays in the order of their arguments"
-        case "returned" if first.argument and not first.argument.donated:
+        case "returned" if argument and not argument.donated:
             why = "jit never returns a view: a result is a new buffer or a donated one"
-            return (why,), f"leave it out of the results and keep using the argument, or {donate}"
-        case "returned" if first.argument:
-            return ("it is returned as it is, while another result is written into its buffer",), (
-                f"return only the new array, do not donate `{path}`, and keep it outside the jit"
-            )
-        case "returned":
-            return ("each result needs a buffer of its own",), "return the array only once"
-        case "rewrite":
-            return ("XLA writes the whole array again to change a part of it",), (
-                "update along a dimension that is not sharded, or update each shard inside "
-                "jax.shard_map; on CPU, a 16-bit array is also rewritten through float32"
-            )
-        case "branch":
-            return ("the branches of a cond cannot all leave the array in place",), (
-                "branch on the small part that changes and write it after the cond, or use "
-                "jnp.where on that part"
-            )
-        case "layout" if first.argument and cx.platform != "cpu":
-            return ("this line works in another order of dimensions than the argument's",), (
+            fix = f"leave it out of the results and keep using the argument, or {donate}"
+        case "returned" if argument:
+            why = "it is returned as it is, while another result is written into its buffer"
+            fix = f"return only the new array, do not donate `{path}`, and keep it outside the jit"
+        case "layout" if argument and cx.platform != "cpu":
+            why = "this line works in another order of dimensions than the argument's"
+            fix = (
                 "let XLA choose the argument's layout: give jit in_shardings and out_shardings of "
                 "Format(Layout.AUTO, sharding) from jax.experimental.layout, and place the array "
                 "with compiled.input_formats"
             )
-        case "layout":
-            return ("this line works in another order of dimensions than the array's",), (
-                "store the array with its dimensions in the order that this line uses"
-            )
-        case "shifted":
-            return ("every element moves, so the carried array cannot be updated in place",), (
-                "leave the elements where they are, and keep a position that wraps round"
-            )
-        case "batched-loop":
-            return ("under vmap, lanes that have finished must keep their old values",), (
-                "loop to one bound for all lanes, and mask the small update instead"
-            )
-        case "stacked":
-            return ("a scan stacks its results in a new buffer, and cannot update its inputs",), (
-                "carry the array through the scan instead, and write each trip's part by index"
-            )
-        case "donated-in-use":
-            return (
-                "this result goes into a donated buffer whose old contents are still needed",
-            ), ("finish reading the argument before this line, or stop donating it")
-        case "loop-carry":
-            return ("the loop needs a carried array's old value while it writes the new one",), (
-                "often there is none. With unroll=2, a scan or fori_loop may alternate between two "
-                "buffers instead"
-            )
-    return ("meshwright cannot tell why XLA needs this copy",), "try writing this line another way"
+        case reason:
+            why, fix = _ADVICE[reason]
+    return (why,), fix
 
 
 def _donating_jit(op: Op | None) -> Op | None:

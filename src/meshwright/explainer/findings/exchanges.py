@@ -51,7 +51,7 @@ def exchange_findings(cx: Context, exchanges: list[Exchange]) -> Iterator[Findin
         waits = kind in ("accumulated", "invariant")  # each run costs a round trip, however small
         if not waits and not (matters and size >= _SMALLEST):
             continue
-        code, severity, message, detail, fix = _word(cx, kind, first, cost)
+        code, severity, message, detail, fix = _word(kind, first, cost)
         yield Finding(
             code=code,
             severity=severity if matters or size >= _SMALLEST else "note",
@@ -156,30 +156,21 @@ def _is_only_summed(array: Array, loop: Scope) -> bool:
     )
 
 
-def _word(
-    cx: Context, kind: str, first: Exchange, cost: int
-) -> tuple[str, Severity, str, str, str]:
+def _word(kind: str, first: Exchange, cost: int) -> tuple[str, Severity, str, str, str]:
     """The code, severity, message, detail and fix."""
     collective, cause = first.collective, first.cause
     over = " over " + ", ".join(f"'{axis}'" for axis in collective.axes) if collective.axes else ""
     op, size = cause.origin.op, format_bytes(collective.result_bytes)
-    values = (
-        (v for v in (*op.inputs, *op.outputs) if size_of(v) == cause.result.shape.size)
-        if op
-        else ()
-    )
+    touched = (*op.inputs, *op.outputs) if op else ()
+    values = (value for value in touched if size_of(value) == cause.result.shape.size)
     shape = next(map(type_of, values), str(cause.result.shape))
     array = f"{names(collective.parameters) or shape} ({size})"
     if collective.count is None:
-        often, sent = (
-            "as often as the data decides",
-            f"each run sends {format_bytes(cost)} a device",
-        )
+        often = "as often as the data decides"
+        sent = f"each run sends {format_bytes(cost)} a device"
     else:
-        often, sent = (
-            f"{times(collective.count)} a call",
-            f"each device sends {format_bytes(cost)} a call",
-        )
+        often = f"{times(collective.count)} a call"
+        sent = f"each device sends {format_bytes(cost)} a call"
     article = "an" if collective.kind.startswith("a") else "a"
     runs = f"{article} {collective.kind} of {size}{over} runs {often}"
     match kind:
