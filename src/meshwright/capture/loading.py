@@ -11,12 +11,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.spelling import did_you_mean, nearest
 
 _FORMS = "name a script, or a function that returns (fn, args): train.py:build, pkg.mod:build"
 
@@ -45,11 +45,8 @@ def locate(text: str) -> Location:
     if name and not place.endswith(".py") and all(map(str.isidentifier, place.split("."))):
         return Location(None, place, name)
     nearby = [file.name for file in path.parent.glob("*.py")] if path.parent.is_dir() else []
-    close = get_close_matches(path.name, nearby, n=1)
-    raise MeshwrightError(
-        f"there is no file {place}",
-        f"did you mean {path.with_name(close[0])}?" if close else _FORMS,
-    )
+    fix = did_you_mean(path.name, nearby, path.with_name) or _FORMS
+    raise MeshwrightError(f"there is no file {place}", fix)
 
 
 @contextmanager
@@ -73,7 +70,7 @@ def call_factory(location: Location) -> tuple[Callable[..., Any], tuple[Any, ...
     factory = getattr(module, name, None)
     if not callable(factory):
         own = [n for n, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
-        listed = f"it has {', '.join(get_close_matches(name, own) or own)}" if own else _FORMS
+        listed = f"it has {', '.join(nearest(name, own) or own)}" if own else _FORMS
         raise MeshwrightError(f"{location} has no function `{name}`", listed)
     fix = f"make `{name}` take no arguments and return (fn, args), or use --fn {name} on the script"
     try:

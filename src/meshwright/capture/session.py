@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from meshwright.capture.failures import as_error, is_ours
@@ -19,6 +18,7 @@ from meshwright.capture.loading import (
 )
 from meshwright.hardware.target import Target
 from meshwright.model.errors import AbstractRead, Finished, MeshwrightError
+from meshwright.model.spelling import nearest
 from meshwright.model.tracebacks import raised_at
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class _Session:
         names = self.chooser.names if self.chooser else {}
         factory = "or use file.py:name, a function that returns (fn, args)"
         if self.wanted and self.wanted not in names:
-            known = get_close_matches(self.wanted, names) or names
+            known = nearest(self.wanted, names) or names
             return MeshwrightError(
                 f"{self.location} has no jitted function `{self.wanted}`",
                 f"choose from {', '.join(known)}" if known else f"jit it, {factory}",

@@ -1,45 +1,19 @@
 """What `check` and `estimate` return."""
 
-import os
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Literal
 
 from meshwright.model import saved
 from meshwright.model.collective import Collective
-from meshwright.model.files import write_atomically
 from meshwright.model.finding import Finding
 from meshwright.model.placed import Placed
-from meshwright.model.printable import Printable
+from meshwright.model.result import Result
 from meshwright.model.source import Source
 from meshwright.model.timeline import Moment
 
 Bound = Literal["arithmetic", "memory", "communication"]
 CHECK_FORMAT = saved.Format("meshwright-check", version=1)
 ESTIMATE_FORMAT = saved.Format("meshwright-estimate", version=1)
-
-
-class _Result(Printable):
-    __slots__ = ()
-    _format: ClassVar[saved.Format]
-
-    def to_json(self) -> str:
-        return saved.to_json(self, self._format)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_json()` to a file, whole or not at all."""
-        write_atomically(path, self.to_json())
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        return saved.from_json(cls, text, cls._format)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a result that this or an earlier release saved."""
-        return saved.load(cls, path, cls._format)
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +25,7 @@ class LineTypes:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class CheckResult(_Result):
+class CheckResult(Result):
     """The findings: errors in the order that the program meets them, then the others by cost.
 
     `complete` is False where an error stopped the check, so that more may follow it. `lines` and
@@ -86,7 +60,7 @@ class LineCost:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Estimate(_Result):
+class Estimate(Result):
     """The estimated price of one call, per device, with loop trips counted.
 
     `flops` are those of matrix products and convolutions. `seconds` is the sum of three parts, of

@@ -1,15 +1,13 @@
 """What `explain` returns. Bytes are per device and per execution throughout."""
 
-import os
 from dataclasses import dataclass
 from typing import Literal
 
 from meshwright.model import saved
 from meshwright.model.collective import Collective
-from meshwright.model.files import write_atomically
 from meshwright.model.finding import Finding
 from meshwright.model.placed import Placed
-from meshwright.model.printable import Printable
+from meshwright.model.result import Result
 from meshwright.model.source import Source
 from meshwright.model.timeline import Moment
 
@@ -138,7 +136,7 @@ class DumpInfo:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Report(Printable):
+class Report(Result):
     """What one compiler made of one function. Print it, or read its fields.
 
     `fits` is None where the device has no known limit, as on CPU. `flops` counts matrix products
@@ -147,6 +145,7 @@ class Report(Printable):
     """
 
     _view = "report"
+    _format = FORMAT
 
     function: str
     target: str
@@ -166,22 +165,3 @@ class Report(Printable):
     findings: tuple[Finding, ...]
     arrays: tuple[Placed, ...] = ()
     dump: DumpInfo | None = None
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def to_json(self) -> str:
-        return saved.to_json(self, FORMAT)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_json()` to a file, whole or not at all."""
-        write_atomically(path, self.to_json())
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> "Report":
-        return saved.from_json(cls, text, FORMAT)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Report":
-        """Open a report that this or an earlier release saved."""
-        return saved.load(cls, path, FORMAT)

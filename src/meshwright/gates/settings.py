@@ -1,6 +1,5 @@
 """`[tool.meshwright]` in `pyproject.toml`."""
 
-import codecs
 import difflib
 import os
 import re
@@ -14,7 +13,7 @@ from meshwright.gates.codes import parse_code
 from meshwright.gates.spelling import one_or_many, unknown
 from meshwright.gates.tolerance import Tolerance, parse_tolerance
 from meshwright.model.errors import MeshwrightError
-from meshwright.model.saved import read_bytes
+from meshwright.model.files import decode, read_bytes
 from meshwright.model.units import parse_bytes
 
 T = TypeVar("T")
@@ -62,9 +61,8 @@ def load_settings(path: str | os.PathLike[str]) -> Settings:
 
 def _table(file: Path) -> Any:
     data = read_bytes(file)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        document = tomllib.loads(decode(data))
     except UnicodeDecodeError as error:
         raise MeshwrightError(f"{file} is not UTF-8: {error}", "save it as UTF-8") from None
     except (ValueError, RecursionError) as error:

@@ -1,10 +1,10 @@
 """Names that a user types. A misspelt one must never switch a gate off."""
 
-import difflib
 from collections.abc import Collection
 
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.source import Source
+from meshwright.model.spelling import did_you_mean
 
 _MOST_LISTED = 10
 
@@ -14,9 +14,8 @@ def unknown(
 ) -> MeshwrightError:
     """The error for a `name` that is not among `known`, with the nearest that is."""
     names = list(known)
-    close = difflib.get_close_matches(str(name).lower()[:200], names, n=1)
     listed = ", ".join(names[:_MOST_LISTED]) + (", ..." if names[_MOST_LISTED:] else "")
-    fix = f"did you mean {close[0]}?" if close else f"choose from {listed}"
+    fix = did_you_mean(str(name).lower()[:200], names) or f"choose from {listed}"
     message = f"unknown {what} {name!r:.80}{f' in {where}' if where else ''}"
     return MeshwrightError(message, fix if names else f"there is no {what} at all", source)
 

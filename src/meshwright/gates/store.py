@@ -11,6 +11,7 @@ from meshwright.gates.profile import FORMAT, Profile, Snapshot, profile_of
 from meshwright.gates.silencing import silence
 from meshwright.model import saved
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.files import read_bytes
 from meshwright.model.finding import Finding
 from meshwright.planner.plan import FORMAT as PLAN_FORMAT
 from meshwright.planner.plan import Plan
@@ -35,7 +36,7 @@ def open_profile(
     Comments are not read, since the source may have changed after the file was saved.
     """
     name = str(path)
-    fields = saved.parse(saved.read_bytes(path), _READERS, name)
+    fields = saved.parse(read_bytes(path), _READERS, name)
     kind, format = _READERS[fields["format"]]
     result = saved.from_fields(kind, fields, format, name)
     silenced: tuple[Finding, ...] = ()

@@ -1,12 +1,12 @@
 """The machine that an analysis is for, and the names that people give it."""
 
-import difflib
 import math
 import re
 from dataclasses import dataclass
 
 from meshwright.hardware.chips import CHIPS, Chip
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.spelling import did_you_mean
 
 MAX_DEVICES = 16384
 _EXAMPLES = "cpu:8, v4:2x2x4, v5e:8x8, v5p:4x4x4, v6e:4x4, v5litepod-64, a100:8 or h100:64"
@@ -108,5 +108,4 @@ def _suggestion(name: str) -> str:
     if word in CHIPS:
         size = "x".join("4" * CHIPS[word].torus_dims) or "8"
         return f"give its size after a colon, as in {word}:{size}"
-    close = difflib.get_close_matches(word, CHIPS, n=1)
-    return (f"did you mean {close[0]}? " if close else "") + f"targets look like {_EXAMPLES}"
+    return f"{did_you_mean(word, CHIPS)} targets look like {_EXAMPLES}".lstrip()

@@ -1,5 +1,6 @@
-"""Output files that are whole or absent."""
+"""The user's files: read however they were saved, and written whole or not at all."""
 
+import codecs
 import os
 import secrets
 from pathlib import Path
@@ -7,6 +8,23 @@ from pathlib import Path
 from meshwright.model.errors import MeshwrightError
 
 _FIX = "name a file in a folder that exists and that you can write to"
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str | os.PathLike[str], error: OSError) -> MeshwrightError:
+    return MeshwrightError(f"cannot read {path}: {error.strerror}", "check the path")
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or either of the encodings with a byte order mark that Windows writes."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors)
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:

@@ -7,10 +7,10 @@ import os
 import types
 import typing
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, TypeVar
 
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.files import read_bytes
 
 T = TypeVar("T")
 _AGAIN = "save it again from meshwright"
@@ -38,13 +38,6 @@ def load(cls: type[T], path: str | os.PathLike[str], format: Format) -> T:
 
 def from_json(cls: type[T], text: str | bytes, format: Format, name: str = "the text") -> T:
     return from_fields(cls, parse(text, [format.name], name), format, name)
-
-
-def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise MeshwrightError(f"cannot read {path}: {error.strerror}", "check the path") from None
 
 
 def parse(text: str | bytes, formats: Collection[str], name: str) -> dict[str, Any]:

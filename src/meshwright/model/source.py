@@ -26,8 +26,7 @@ class Source:
     line: int
 
     def __str__(self) -> str:
-        here = os.getcwd() + os.sep
-        return f"{self.file.removeprefix(here)}:{self.line}"
+        return f"{short_path(self.file)}:{self.line}"
 
     @property
     def text(self) -> str | None:
@@ -36,6 +35,11 @@ class Source:
             return linecache.getline(self.file, self.line).rstrip() or None
         except UnicodeEncodeError:  # a saved path that this locale cannot spell
             return None
+
+
+def short_path(file: str) -> str:
+    """A path from the working folder, if the file is inside it."""
+    return file.removeprefix(os.getcwd() + os.sep)
 
 
 @functools.cache

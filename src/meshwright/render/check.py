@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from meshwright.checker.results import CheckResult
-from meshwright.model.source import Source
+from meshwright.model.source import Source, short_path
 from meshwright.model.units import plural
 from meshwright.render.terminal import finding_view
 
@@ -50,5 +50,5 @@ def types_view(result: CheckResult) -> Group:
             )
             table.add_row(f"{source.line} |", Text(source.text or ""), note)
             previous = source.line
-        parts += [Text(str(Source(file, 0)).removesuffix(":0"), "bold"), table, Text()]
+        parts += [Text(short_path(file), "bold"), table, Text()]
     return Group(*parts)

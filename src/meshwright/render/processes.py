@@ -5,13 +5,13 @@ from rich.text import Text
 
 from meshwright.distributed.checkup import Checkup
 from meshwright.distributed.launcher.supervisor import Failure
-from meshwright.render.terminal import SEVERITY_STYLES, diagnostic, hanging
+from meshwright.render.terminal import SEVERITY_STYLES, diagnostic, error_head, hanging
 
 _LABEL_WIDTH = 22
 
 
 def failure_view(failure: Failure) -> Group:
-    return diagnostic(_error(failure.cause), None, failure.details, "")
+    return diagnostic(error_head(failure.cause), None, failure.details, "")
 
 
 def checkup_view(checkup: Checkup) -> Group:
@@ -24,12 +24,8 @@ def checkup_view(checkup: Checkup) -> Group:
     for trial in checkup.trials:
         verdict = ("ok", "green") if trial.passed else ("WRONG RESULT", SEVERITY_STYLES["error"])
         parts.append(_row(trial.name, Text.assemble(verdict, f"  {trial.seconds * 1e3:.1f} ms")))
-    return Group(*parts, *map(_error, checkup.problems))
+    return Group(*parts, *map(error_head, checkup.problems))
 
 
 def _row(label: str, value: Text) -> RenderableType:
     return hanging(f"  {label:<{_LABEL_WIDTH}}", value)
-
-
-def _error(message: str) -> Text:
-    return Text.assemble(("error", SEVERITY_STYLES["error"]), f": {message}")

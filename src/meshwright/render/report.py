@@ -11,7 +11,7 @@ from meshwright.explainer.report import Buffer, Copy, DumpInfo, Line, Output, Re
 from meshwright.model.collective import Collective
 from meshwright.model.units import format_bytes, plural
 from meshwright.render.terminal import SEVERITY_STYLES, finding_view, hanging, more, table
-from meshwright.render.words import format_mesh, where
+from meshwright.render.words import bytes_a_call, format_mesh, where
 
 _ROWS = 10
 _HEADLINES = 5
@@ -103,10 +103,8 @@ def _network_total(collectives: Sequence[Collective]) -> str:
 
 
 def _per_call(events: Iterable[tuple[int, int | None]]) -> str:
-    pairs = list(events)
-    known = sum(size * count for size, count in pairs if count is not None)
-    if unknown := sum(size for size, count in pairs if count is None):
-        rest = f"{format_bytes(unknown)} as often as the data decides"
+    known, rest = bytes_a_call(events)
+    if rest:
         return f"{format_bytes(known)} a call, and {rest}" if known else rest
     return f"{format_bytes(known)} a call"
 

@@ -141,6 +141,10 @@ def finding_view(finding: Finding) -> Group:
     return diagnostic(head, finding.source, finding.details, finding.fix)
 
 
+def error_head(message: str) -> Text:
+    return Text.assemble(("error", SEVERITY_STYLES["error"]), f": {message}")
+
+
 def print_error(error: MeshwrightError) -> None:
-    head = Text.assemble(("error", SEVERITY_STYLES["error"]), f": {error.message}")
+    head = error_head(error.message)
     show(diagnostic(head, error.source, getattr(error, "__notes__", ()), error.fix), stderr=True)

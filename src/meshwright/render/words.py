@@ -1,9 +1,10 @@
 """Figures, places and names as the terminal and the page both write them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
 from meshwright.model.source import Source
+from meshwright.model.units import format_bytes
 
 # Control characters have pictures of their own. The rest would steer a terminal, reorder the text
 # around them, or (the surrogates of a file name that is not UTF-8) fail to be written.
@@ -23,6 +24,14 @@ def visible(text: str) -> str:
 def where(source: Source | None) -> str:
     """A line without its folder, as "train.py:17"."""
     return f"{PurePath(source.file).name}:{source.line}" if source else "no known line"
+
+
+def bytes_a_call(events: Iterable[tuple[int, int | None]]) -> tuple[int, str]:
+    """Of (bytes, runs) pairs: the total where the runs are known, and any rest in words."""
+    pairs = list(events)
+    known = sum(each * runs for each, runs in pairs if runs is not None)
+    rest = sum(each for each, runs in pairs if runs is None)
+    return known, f"{format_bytes(rest)} as often as the data decides" if rest else ""
 
 
 def format_mesh(sizes: Mapping[str, int]) -> str:

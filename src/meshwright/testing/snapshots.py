@@ -15,7 +15,7 @@ from meshwright.gates.tolerance import Typed, parse_tolerance
 from meshwright.hardware.target import Target
 from meshwright.model import saved
 from meshwright.model.errors import MeshwrightError
-from meshwright.model.files import write_atomically
+from meshwright.model.files import read_bytes, write_atomically
 from meshwright.render.diff import view
 from meshwright.render.gates import silenced_words
 from meshwright.render.terminal import as_text
@@ -84,7 +84,7 @@ class Snapshots:
 
     def _record(self, snapshot: Snapshot, file: Path) -> None:
         text = saved.to_json(snapshot, FORMAT)
-        if file.is_file() and saved.read_bytes(file).replace(b"\r\n", b"\n") == text.encode():
+        if file.is_file() and read_bytes(file).replace(b"\r\n", b"\n") == text.encode():
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

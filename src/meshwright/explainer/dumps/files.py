@@ -1,6 +1,5 @@
 """One file of a dump as a module, or the reason why it is not one."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from google.protobuf.message import DecodeError
 from meshwright.hlo.schema import new, parse
 from meshwright.hlo.text import TextError, read_module
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.files import decode, unreadable
 from meshwright.model.units import format_bytes
 
 LARGEST_FILE = 2**30
@@ -47,7 +47,7 @@ def read_bytes(file: Path) -> bytes:
             )
         return file.read_bytes()
     except OSError as error:
-        raise MeshwrightError(f"cannot read {file}: {error.strerror}", "check the path") from None
+        raise unreadable(file, error) from None
 
 
 def read_text(file: Path) -> str:
@@ -67,8 +67,7 @@ def read_dump(file: Path) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = decode(data, "replace")
     return "\n".join(line.rstrip(" \t") for line in re.split(r"\r\n?|\n", text))
 
 

@@ -1,6 +1,5 @@
 """The modules in an `--xla_dump_to` folder, and which of them is the main one."""
 
-import difflib
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -8,7 +7,9 @@ from pathlib import Path
 
 from meshwright.explainer.dumps.files import HOW_TO_DUMP
 from meshwright.model.errors import MeshwrightError
+from meshwright.model.files import unreadable
 from meshwright.model.names import EVALUATION_WORDS, STEP_WORDS, words_of
+from meshwright.model.spelling import did_you_mean
 
 _FILE = re.compile(
     r"(?P<stem>(?:\d+\.)?module_(?P<number>\d+)\.(?P<name>.+?)(?:\.cl_\d+)?)\."
@@ -76,8 +77,7 @@ def choose(folder: Path, wanted: str | None) -> tuple[Entry, tuple[str, ...]]:
     names = [e.function + f":{e.number}" * (alike[e.function] > 1) for e in entries]
     chosen = next((e for e in entries if wanted is None or _answers_to(e, wanted)), None)
     if chosen is None:
-        close = difflib.get_close_matches(wanted or "", names, n=1)
-        fix = f"did you mean {close[0]}?" if close else f"it has {_listed(names)}"
+        fix = did_you_mean(wanted or "", names) or f"it has {_listed(names)}"
         raise MeshwrightError(f"{folder} has no module `{wanted}`", fix)
     others = [name for name, entry in zip(names, entries, strict=True) if entry is not chosen]
     if chosen.compiled is None:
@@ -124,7 +124,7 @@ def _contents(folder: Path) -> list[Path]:
     try:
         return sorted(folder.iterdir())
     except OSError as error:
-        raise MeshwrightError(f"cannot read {folder}: {error.strerror}", "check the path") from None
+        raise unreadable(folder, error) from None
 
 
 def _weight(entry: Entry) -> tuple[float, int]:

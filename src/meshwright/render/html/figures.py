@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshwright.model.units import format_bytes
+from meshwright.render.words import bytes_a_call
 
 UNKNOWN = "unknown"
 
@@ -27,11 +28,9 @@ def number(count: int | None) -> Figure:
 
 def per_call(events: Iterable[tuple[int, int | None]]) -> Figure:
     """The total of (bytes, runs) pairs."""
-    pairs = list(events)
-    known = sum(each * runs for each, runs in pairs if runs is not None)
-    if not (open_ended := sum(each for each, runs in pairs if runs is None)):
+    known, note = bytes_a_call(events)
+    if not note:
         return size(known)
-    note = f"{format_bytes(open_ended)} as often as the data decides"
     if known:
         return Figure(f"\N{GREATER-THAN OR EQUAL TO} {format_bytes(known)}", known, f"and {note}")
     return Figure(UNKNOWN, None, note)

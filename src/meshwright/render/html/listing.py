@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshwright.model.finding import Finding
-from meshwright.model.source import Source
+from meshwright.model.source import Source, short_path
 from meshwright.render.html.figures import Figure, per_call
 from meshwright.render.html.syntax import Token, highlighted
 
@@ -106,7 +106,7 @@ def _file(file: str, wanted: list[int], flagged: Mapping[Source | None, list[int
         )
         for before, line in itertools.pairwise([shown[0], *shown])
     ]
-    return File(str(Source(file, 0)).removesuffix(":0"), bool(text), rows)
+    return File(short_path(file), bool(text), rows)
 
 
 def _with_context(wanted: list[int], text: list[str]) -> list[int]:
