@@ -4,7 +4,6 @@ XLA keeps an operation's name scopes through optimisation. Its stack frames are 
 they are cut to ten, and those inside a cached inner `jit` belong to whoever called it first.
 """
 
-import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 from jax._src import core
 
 from meshwright._jax.frames import line_at
+from meshwright._jax.jaxprs import dtype_name
 from meshwright.model.layout import format_axes, format_type, layout_of, whole
 from meshwright.model.source import Source, owner, user_frames
 
@@ -206,14 +206,8 @@ class _Tagger:
 def _value(aval: Any, producer: Op | None = None) -> Value:
     shape, dtype = tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", None)
     size = aval.size * dtype.itemsize if dtype is not None else 0
-    return Value(
-        shape, _short_name(dtype), size, producer, sharding=getattr(aval, "sharding", None)
-    )
-
-
-@functools.cache
-def _short_name(dtype: Any) -> str:
-    return "token" if dtype is None else core.ShapedArray((), dtype).str_short(True)[:-2]
+    name = "token" if dtype is None else dtype_name(dtype)
+    return Value(shape, name, size, producer, sharding=getattr(aval, "sharding", None))
 
 
 def _stack(traceback: Any, parent: Op | None) -> tuple[Source, ...]:

@@ -1,7 +1,6 @@
 """Running the user's code as Python itself would: a script, or a function in a file or module."""
 
 import importlib
-import importlib.abc
 import importlib.machinery
 import importlib.util
 import inspect
@@ -99,32 +98,3 @@ def _import(location: Location) -> Any:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
-
-
-@contextmanager
-def once_imported(name: str, then: Callable[[], None]) -> Iterator[None]:
-    """Call `then` as soon as a module has been imported, without importing it.
-
-    Scripts set `JAX_*` and `XLA_FLAGS` before they import JAX, which must not start without them.
-    """
-    if name in sys.modules:
-        then()
-        yield
-        return
-
-    class Finder(importlib.abc.MetaPathFinder):
-        def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
-            if fullname != name:
-                return None
-            others = (finder for finder in sys.meta_path if finder is not self)
-            spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-            if spec and spec.loader:
-                execute = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (execute(module), then())  # type: ignore
-            return spec
-
-    sys.meta_path.insert(0, finder := Finder())
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)

@@ -7,15 +7,9 @@ from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from meshwright._jax.imports import when_imported
 from meshwright.capture.failures import as_error, is_ours
-from meshwright.capture.loading import (
-    Location,
-    as_main,
-    call_factory,
-    locate,
-    once_imported,
-    run_script,
-)
+from meshwright.capture.loading import Location, as_main, call_factory, locate, run_script
 from meshwright.hardware.target import Target
 from meshwright.model.errors import AbstractRead, Finished, MeshwrightError
 from meshwright.model.spelling import nearest
@@ -71,8 +65,8 @@ def capture(
         as_main(location, arguments),
         redirect_stdout(sys.stderr),
         suppress(Finished),
-        once_imported("jax", session.install),
     ):
+        session.hooks.callback(when_imported("jax", session.install))
         session.run()
     if isinstance(session.outcome, BaseException):
         raise session.outcome
@@ -123,7 +117,7 @@ class _Session:
         try:
             return Captured(self.analyse(program), program.name, others)
         except AbstractRead as read:
-            return MeshwrightError(str(read), _AVOID_READ, raised_at(read))
+            return _unaffordable(read)
         except Exception as error:
             return _blamed(error, f"`{program.name}`", "make the function trace under jax.jit")
 
@@ -138,7 +132,7 @@ class _Session:
         except AbstractRead as read:
             if self.chooser:
                 self.chooser.take_best()
-            self.finish(MeshwrightError(str(read), _AVOID_READ, raised_at(read)))
+            self.finish(_unaffordable(read))
         except SystemExit as stop:
             if stop.code not in (0, None):
                 message = f"{self.location} exited ({stop.code}) before calling its step"
@@ -175,6 +169,10 @@ class _Session:
             f"{self.location} ended without calling {which}{defined}",
             f"give it the flags that make it run a step, after --; {factory}",
         )
+
+
+def _unaffordable(read: AbstractRead) -> MeshwrightError:
+    return MeshwrightError(str(read), _AVOID_READ, raised_at(read))
 
 
 def _blamed(error: Exception, what: str, fix: str) -> Exception:

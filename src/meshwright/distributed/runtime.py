@@ -4,8 +4,8 @@ import platform
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright._jax.imports import can_import
 from meshwright.distributed import clusters, startup
-from meshwright.distributed.imports import can_import
 
 
 @dataclass(frozen=True)

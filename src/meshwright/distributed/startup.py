@@ -10,9 +10,9 @@ from types import TracebackType
 from typing import Any
 
 from meshwright._jax import distributed as private
+from meshwright._jax.imports import can_import, when_imported
 from meshwright.distributed import addresses, clusters, timeouts
 from meshwright.distributed.errors import DistributedError
-from meshwright.distributed.imports import can_import, when_imported
 from meshwright.distributed.job import Job
 from meshwright.distributed.worker import Worker
 from meshwright.model.errors import MeshwrightError

@@ -3,9 +3,9 @@
 import os
 import platform
 
+from meshwright._jax.imports import can_import
 from meshwright.distributed import startup
 from meshwright.distributed.clusters import detect_cpus_per_task, visible_gpus
-from meshwright.distributed.imports import can_import
 from meshwright.distributed.runtime import get_distributed_info_dict, print0, runtime_info
 
 _BRIEF = (

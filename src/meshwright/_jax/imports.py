@@ -1,4 +1,7 @@
-"""Modules that may be missing, or that somebody else imports later."""
+"""JAX may be missing, or be imported later by the user's script.
+
+Scripts set `JAX_*` and `XLA_FLAGS` before they import JAX, which must not start without them.
+"""
 
 import functools
 import importlib.util
@@ -18,12 +21,17 @@ def can_import(name: str) -> bool:
     return True
 
 
-def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Call `callback` right after module `name` has run, or now if it has."""
+def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]:
+    """Call `callback` right after module `name` has run, or now if it has.
+
+    Returns a function that ends the wait.
+    """
+    watcher = _Watcher(name, callback)
     if sys.modules.get(name) is not None:
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, watcher)
+    return watcher.stop
 
 
 class _Watcher:
@@ -53,5 +61,9 @@ class _Watcher:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        sys.meta_path.remove(self)
+        self.stop()
         self._callback()
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
