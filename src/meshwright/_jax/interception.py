@@ -1,4 +1,4 @@
-"""Watch a script's calls of jitted functions, and give it the devices of a target."""
+"""Watch a script's calls of jitted functions."""
 
 import inspect
 import sys
@@ -9,15 +9,12 @@ from typing import Any, Protocol
 from unittest import mock
 
 import jax
-from jax._src import core, pjit, xla_bridge
+from jax._src import core, pjit
 
 from meshwright._jax.stages import Program, definition, leaf_names
-from meshwright.hardware.target import Target
-from meshwright.model.errors import MeshwrightError
 from meshwright.model.source import owner
 
 _ONLY_ASKING = frozenset({"eval_shape", "jit_eval_shape", "make_jaxpr_f", "<module>"})
-_PLATFORM_NAMES = {"cpu": (), "tpu": ("tpu",), "gpu": ("gpu", "cuda")}
 
 
 class Watcher(Protocol):
@@ -109,40 +106,6 @@ def _as_written(fun: Any) -> tuple[dict[int, str], Any]:
             written = local["self"] if hasattr(local["self"], "__wrapped__") else fun
             return leaf_names(written, local["args"], local.get("kwargs", {})), written
     return {}, None
-
-
-@contextmanager
-def posing_as(target: Target | None) -> Iterator[None]:
-    """Give the script as many CPU devices as `target` has, in one process, whatever it asks for."""
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(jax.distributed, "initialize", lambda *a, **k: None))
-        if target:
-            _simulate(target)
-            update, backend = jax.config.update, xla_bridge.get_backend
-
-            def update_unless_ours(name: str, value: Any) -> None:
-                if name not in ("jax_num_cpu_devices", "jax_platforms", "jax_platform_name"):
-                    update(name, value)
-
-            def backend_or_cpu(platform: Any = None) -> Any:
-                return backend(
-                    None if platform in _PLATFORM_NAMES[target.chip.platform] else platform
-                )
-
-            stack.enter_context(mock.patch.object(jax.config, "update", update_unless_ours))
-            stack.enter_context(mock.patch.object(xla_bridge, "get_backend", backend_or_cpu))
-        yield
-
-
-def _simulate(target: Target) -> None:
-    if not xla_bridge.backends_are_initialized():
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", target.size)
-    elif jax.device_count() != target.size:
-        raise MeshwrightError(
-            f"JAX has already started with {jax.device_count()} devices, not {target.size}",
-            "run the meshwright command in a process of its own",
-        )
 
 
 def mesh_restorer() -> Callable[[], Any]:

@@ -90,7 +90,8 @@ class _Session:
 
     def install(self) -> None:
         from meshwright._jax.deferred import deferring
-        from meshwright._jax.interception import posing_as, watching
+        from meshwright._jax.interception import watching
+        from meshwright._jax.posing import posing_as
         from meshwright.capture.choice import Chooser
 
         self.hooks.enter_context(posing_as(self.target))

@@ -16,8 +16,7 @@ from meshwright.checker.warnings import unknown_primitives
 from meshwright.graph.flatten import flatten
 from meshwright.graph.nodes import Graph
 from meshwright.graph.simplify import simplified
-from meshwright.hardware.chips import CHIPS
-from meshwright.hardware.target import Target, parse_target
+from meshwright.hardware.target import Target, parse_target, plausible, target_of_kind
 from meshwright.hardware.topology import Topology
 from meshwright.model.collective import Collective
 from meshwright.model.errors import MeshwrightError
@@ -142,39 +141,9 @@ def _collectives(steps: Sequence[Step]) -> tuple[Collective, ...]:
     return tuple(sorted(found, key=lambda c: -c.wire_bytes * (1 if c.count is None else c.count)))
 
 
-def plausible(target: Target) -> Target:
-    """A user's own chip must have figures that can be divided by."""
-    chip = target.chip
-    for field in ("flops", "memory_bandwidth", "link_bandwidth", "per_host", "network_bandwidth"):
-        if not getattr(chip, field) > 0:
-            raise MeshwrightError(
-                f"chip {chip.name!r} has {field}={getattr(chip, field)}", "give a positive number"
-            )
-    if len(target.shape) != (chip.torus_dims or 1):
-        raise MeshwrightError(
-            f"chip {chip.name!r} has torus_dims={chip.torus_dims}, but the shape is {target.shape}",
-            "give one size for each dimension of the torus, or (count,) where torus_dims is 0",
-        )
-    return target
-
-
 def own_target(graph: Graph, kind: str | None) -> Target:
     """The machine that the program's arguments are on, given JAX's name for its devices."""
     return target_of_kind(kind, math.prod(graph.meshes[0].values()) if graph.meshes else 1)
-
-
-def target_of_kind(kind: str | None, count: int) -> Target:
-    if kind is not None and kind != "cpu":
-        words = kind.lower().replace("v5 lite", "v5e").replace("v6 lite", "v6e")
-        words = "v5p" if words.endswith("v5") else words
-        name = next((name for name in CHIPS if name in words), None)
-        if name is None:
-            raise MeshwrightError(
-                f"there are no figures for the arguments' devices ({kind})",
-                "describe them: target=mw.Target(mw.Chip(...), shape)",
-            )
-        return parse_target(f"{name}:{count}")
-    return Target(CHIPS["cpu"], (count,))
 
 
 def _check_fit(graph: Graph, target: Target) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from meshwright.distributed import errors, stacks
 from meshwright.distributed.errors import DistributedError
 from meshwright.distributed.job import Job
-from meshwright.distributed.watchdog import Trouble
+from meshwright.distributed.trouble import Trouble
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.source import Source
 

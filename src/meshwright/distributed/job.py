@@ -16,7 +16,8 @@ from meshwright.distributed.channel import Channel
 from meshwright.distributed.errors import DistributedError, headline
 from meshwright.distributed.members import Member
 from meshwright.distributed.timeouts import current_timeout
-from meshwright.distributed.watchdog import MEMBERS, Position, Trouble, Watchdog, say, stall
+from meshwright.distributed.trouble import Position, Trouble, say, stall
+from meshwright.distributed.watchdog import MEMBERS, Watchdog
 from meshwright.distributed.worker import Worker
 
 if TYPE_CHECKING:

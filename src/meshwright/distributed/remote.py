@@ -1,25 +1,19 @@
 """Calling one function on every rank of a new local job, and bringing back the results."""
 
 import functools
-import importlib.util
 import inspect
 import io
 import pickle
-import re
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshwright.distributed import pickling, startup
+from meshwright.distributed import pickling, serving, startup
 from meshwright.distributed.errors import DistributedError, headline, name_ranks
 from meshwright.distributed.launcher.supervisor import launch
 from meshwright.model.errors import MeshwrightError
-
-_SCRIPT_ALIAS = "__meshwright_main__"
-_RUNS_ON_RANKS = "_meshwright_runs_on_ranks"
 
 
 def run_on_processes(
@@ -59,7 +53,7 @@ def run_on_processes(
         folder = Path(name)
         (folder / "request").write_bytes(pickle.dumps(request))
         failure = launch(
-            ["-m", __name__, name],
+            ["-m", serving.__name__, name],
             processes,
             stdout=output,
             stderr=output,
@@ -74,7 +68,7 @@ def run_on_processes(
         files = [folder / f"result-{rank}" for rank in range(processes)]
         if silent := [rank for rank, file in enumerate(files) if not file.exists()]:
             raise DistributedError(f"{name_ranks(silent)} exited without a result")
-        sys.modules.setdefault(_SCRIPT_ALIAS, sys.modules["__main__"])
+        sys.modules.setdefault(serving.SCRIPT_ALIAS, sys.modules["__main__"])
         outcomes = [pickle.loads(file.read_bytes()) for file in files]
     for skipped, outcome in outcomes:
         if skipped:
@@ -117,7 +111,7 @@ def on_processes(
                 time_limit=time_limit,
             )
 
-        setattr(run, _RUNS_ON_RANKS, test)
+        setattr(run, serving.RUNS_ON_RANKS, test)
         return run
 
     return decorate
@@ -145,52 +139,3 @@ def _pickle_arguments(
             f"{headline(error.__cause__ or error)}",
             "use fixtures that are plain data, such as tmp_path, and make the rest in the function",
         ) from None
-
-
-def _serve(folder: Path) -> None:
-    name, file, qualified_name, sys.path[:], arguments = pickle.loads(
-        (folder / "request").read_bytes()
-    )
-    function: Any = _load(name, file)
-    for part in qualified_name.split("."):
-        function = getattr(function, part)
-    function = getattr(function, _RUNS_ON_RANKS, function)
-    startup.initialize()
-    args, kwargs = pickle.loads(arguments)
-    skipped = getattr(getattr(sys.modules.get("pytest"), "skip", None), "Exception", ())
-    try:
-        outcome = False, function(*args, **kwargs)
-    except skipped as skip:
-        outcome = True, str(skip)
-    except AssertionError as error:
-        _note_values(error)
-        raise
-    result = pickling.dumps(function.__name__, outcome)
-    (folder / f"result-{startup.identity()[0]}").write_bytes(result)
-
-
-def _load(name: str, file: str) -> Any:
-    """By its file, since pytest gives test modules names that cannot be imported."""
-    if name in sys.modules and name != "__main__":
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(
-        _SCRIPT_ALIAS if name == "__main__" else name, file
-    )
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _note_values(error: AssertionError) -> None:
-    """pytest does not rewrite the ranks' asserts, so show the variables of the failing line."""
-    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    if line.startswith("assert"):
-        for name in dict.fromkeys(re.findall(r"(?<![.\w])\w+", line)):
-            if name in frame.f_locals:
-                error.add_note(f"  {name} = {repr(frame.f_locals[name])[:500]}")
-
-
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))

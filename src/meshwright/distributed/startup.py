@@ -10,10 +10,11 @@ from types import TracebackType
 from typing import Any
 
 from meshwright._jax import distributed as private
-from meshwright._jax.imports import can_import, when_imported
+from meshwright._jax.imports import when_imported
 from meshwright.distributed import addresses, clusters, timeouts
 from meshwright.distributed.errors import DistributedError
 from meshwright.distributed.job import Job
+from meshwright.distributed.options import choose_interfaces, fill_in
 from meshwright.distributed.worker import Worker
 from meshwright.model.errors import MeshwrightError
 
@@ -78,7 +79,7 @@ def initialize(
         return
     if num_processes == 1 and not process_id:
         _alone = True
-    elif _seat.size > 1 if _seat else _complete(options):
+    elif _seat.size > 1 if _seat else fill_in(options):
         import jax
 
         _require_idle_backend()
@@ -86,7 +87,7 @@ def initialize(
         if (address := options.get("coordinator_address")) and _seat is None:
             if options.get("process_id") == 0 and "coordinator_bind_address" not in options:
                 addresses.require_free(address)
-            _choose_interfaces(options)
+            choose_interfaces(options)
         jax.distributed.initialize(**options)
     elif _seat:
         _require_place(0, 1, process_id, num_processes)
@@ -155,49 +156,6 @@ def _on_backend_start() -> None:
         _job.watchdog.devices.starting_here()
 
 
-def _complete(options: dict[str, Any]) -> bool:
-    """Fill in what the cluster knows. False if there is nobody to join."""
-    if address := options.get("coordinator_address") or os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        options["coordinator_address"] = address
-    method = options.get("cluster_detection_method")
-    if method not in (None, "deactivate"):
-        return True
-    by_hand = "num_processes" in options and "process_id" in options
-    launch = None if method or (address and by_hand) else clusters.detect()
-    if launch is not None:
-        options.setdefault("process_id", launch.rank)
-        if options.setdefault("num_processes", launch.size) == 1:
-            return False
-        options |= {} if address else clusters.rendezvous(launch)
-        local_rank = clusters.local_rank()
-        if local_rank is not None and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            options.setdefault("local_device_ids", _own_gpu(local_rank))
-    elif not (address and by_hand):
-        if method is None and can_import("jax") and private.cluster_detected():
-            return True
-        needed = ("coordinator_address", "num_processes", "process_id")
-        missing = [name for name in needed if name not in options]
-        if len(missing) == len(needed):
-            return False
-        raise MeshwrightError(
-            f"initialize() found no cluster, and was not given {' or '.join(missing)}",
-            "pass all three, or start the program with meshwright run, srun or mpiexec",
-        )
-    rank, size = options["process_id"], options["num_processes"]
-    if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
-        raise MeshwrightError(
-            f"process_id is {rank!r} and num_processes is {size!r}",
-            "pass integers with 0 <= process_id < num_processes",
-        )
-    options.setdefault("cluster_detection_method", "deactivate")
-    return True
-
-
-def _own_gpu(local_rank: int) -> int:
-    """One GPU for each rank, as in JAX; but the scheduler may have hidden the others already."""
-    return 0 if len(clusters.visible_gpus() or ()) == 1 else local_rank
-
-
 def _require_idle_backend() -> None:
     if private.backend_started():
         raise MeshwrightError(
@@ -216,15 +174,6 @@ def _require_place(rank: int, size: int, asked_rank: int | None, asked_size: int
         )
 
 
-def _choose_interfaces(options: dict[str, Any]) -> None:
-    address = options["coordinator_address"]
-    local = addresses.is_loopback(addresses.split(address)[0])
-    if local and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
-        options["coordinator_bind_address"] = options.get("coordinator_bind_address") or address
-    if (interface := addresses.for_cpu_collectives(address)) is not None:
-        private.bind_cpu_collectives(interface)
-
-
 def _start(start_jax: Callable[..., None], options: dict[str, Any]) -> None:
     if _seat is not None:
         _require_place(_seat.rank, _seat.size, options["process_id"], options["num_processes"])
@@ -237,7 +186,7 @@ def _start(start_jax: Callable[..., None], options: dict[str, Any]) -> None:
             "process_id": _seat.rank,
             "cluster_detection_method": "deactivate",
         }
-        _choose_interfaces(options)
+        choose_interfaces(options)
         _seat.on_joining()
     local = addresses.is_loopback(str(options.get("coordinator_address")).rpartition(":")[0])
     with private.uncompressed() if local else contextlib.nullcontext():

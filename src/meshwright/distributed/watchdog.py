@@ -10,13 +10,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
-from typing import NamedTuple
+from dataclasses import astuple
 
 from meshwright._jax.distributed import Store, survives_failures
 from meshwright.distributed.devices import Devices
-from meshwright.distributed.errors import group_ranks, headline, name_ranks
+from meshwright.distributed.errors import headline
 from meshwright.distributed.members import Member
+from meshwright.distributed.trouble import Position, Trouble, describe, say
 
 MEMBERS, _EXITING = "meshwright/members", "meshwright/exiting"
 _NEWS, _ANSWERS, _REPORT = "meshwright/news", "meshwright/answers", "meshwright/report"
@@ -25,59 +25,7 @@ _ANSWER_SECONDS = 1.5
 _REPORT_SECONDS = _ANSWER_SECONDS + 0.7
 _GRACE_SECONDS = 0.7
 
-_STALL_FIX = (
-    "fix: if the wait is expected, put `with distributed.timeout(SECONDS):` around the call, or "
-    "raise the job's timeout"
-)
 _LEFT_FIX = "fix: every rank must make the same calls before it exits"
-
-
-class Position(NamedTuple):
-    """How many calls a rank has begun, what it is doing, and its stack."""
-
-    calls: int
-    doing: str
-    stack: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Trouble:
-    """Why the job cannot go on. `absent` is a rank that cannot answer.
-
-    For a stall the culprit is not yet known: `cause` then holds the call and how long it waited,
-    and `stalled_call` its number.
-    """
-
-    cause: str
-    fix: str = ""
-    absent: int | None = None
-    stalled_call: int | None = None
-
-
-def stall(label: str, seconds: float, calls: int) -> Trouble:
-    return Trouble(f"{label} timed out after {seconds:g} s", _STALL_FIX, stalled_call=calls)
-
-
-def say(text: str) -> None:
-    """A dying rank's last words. They bypass `sys.stderr`, which may be replaced or locked."""
-    os.write(2, f"meshwright: {text}\n".encode(errors="replace"))
-
-
-def _write_report(trouble: Trouble, positions: dict[int, Position], size: int) -> str:
-    silent = [rank for rank in range(size) if rank not in positions and rank != trouble.absent]
-    cause = trouble.cause
-    if trouble.stalled_call is not None:
-        late = [rank for rank, at in positions.items() if at.calls < trouble.stalled_call]
-        blame = [f"{name_ranks(late)} did not reach it"] if late else []
-        blame += [f"{name_ranks(silent)} did not answer"] if silent else []
-        cause += f": {' and '.join(blame)}" if blame else ""
-    lines = [cause]
-    places = {rank: (at.doing, at.stack) for rank, at in positions.items()}
-    for (doing, stack), ranks in group_ranks(places).items():
-        lines += [f"  {name_ranks(ranks)}: {doing}", *(f"    {frame}" for frame in stack)]
-    if silent:
-        lines.append(f"  {name_ranks(silent)}: no answer (dead, stopped, or holding the GIL)")
-    return "\n".join([*lines, trouble.fix] if trouble.fix else lines)
 
 
 class Watchdog:
@@ -198,7 +146,7 @@ class Watchdog:
         for rank, answer in answers.items():
             calls, doing, stack = json.loads(answer)
             positions[int(rank)] = Position(calls, doing, tuple(stack))
-        text = _write_report(trouble, positions, self._size)
+        text = describe(trouble, positions, self._size)
         self._store.put(_REPORT, text.encode(errors="replace"))
         return text
 

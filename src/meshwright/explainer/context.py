@@ -1,7 +1,5 @@
 """A compiled program beside the traced one: all that the analyses read."""
 
-import ast
-import linecache
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +7,10 @@ from functools import cached_property
 
 from meshwright._jax.tagging import Flow, Value
 from meshwright.explainer.origins import Origin, at_line
+from meshwright.explainer.returns import return_line
 from meshwright.hlo.buffers import Buffers
 from meshwright.hlo.graph import CARRY, CONTEXT, EXIT, STORE, Array, Graph, Node
-from meshwright.model.source import Source, owner
+from meshwright.model.source import Source
 
 #: Below this, an array is not worth a warning.
 LARGE = 64 * 1024
@@ -108,7 +107,7 @@ class Context:
     @cached_property
     def returns(self) -> Origin:
         """The function's `return`, which decides the order and layout of its results."""
-        return at_line(_return_line(self.defined_at, self.flow))
+        return at_line(return_line(self.defined_at, self.flow))
 
 
 def type_of(value: Value) -> str:
@@ -135,34 +134,3 @@ def _bytes_written(node: Node) -> int:
     if work.opcode == "dynamic-update-slice":
         return work.inputs[1].shape.bytes
     return sum(array.shape.bytes for array in node.outputs)
-
-
-def _return_line(defined_at: Source | None, flow: Flow) -> Source | None:
-    """The first `return` at or after the last line that was traced, or else the definition."""
-    if defined_at is None or owner(defined_at.file) == "engine":
-        return next((op.stack[-1] for op in reversed(flow.ops) if op.stack), None)
-    try:
-        tree = ast.parse("".join(linecache.getlines(defined_at.file)))
-    except SyntaxError:  # a notebook cell with magics, or a file edited since
-        return defined_at
-    for function in ast.walk(tree):
-        if not isinstance(function, ast.FunctionDef):
-            continue
-        if min([function.lineno, *(d.lineno for d in function.decorator_list)]) != defined_at.line:
-            continue
-        span = range(function.lineno, (function.end_lineno or 0) + 1)
-        outermost = (op.stack[-1] for op in flow.ops if op.stack)
-        last = max(
-            (s.line for s in outermost if s.file == defined_at.file and s.line in span), default=0
-        )
-        later = [r.lineno for r in _own_returns(function) if (r.end_lineno or 0) >= last]
-        return Source(defined_at.file, min(later)) if later else defined_at
-    return defined_at
-
-
-def _own_returns(node: ast.AST) -> list[ast.Return]:
-    found = [node] if isinstance(node, ast.Return) else []
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.FunctionDef):
-            found += _own_returns(child)
-    return found

@@ -14,7 +14,7 @@ from meshwright.explainer.report import Copy, CopyReason, Report
 from meshwright.gates import culprits, totals
 from meshwright.gates.codes import BY_ANALYSIS
 from meshwright.gates.culprits import KINDS, Culprit
-from meshwright.gates.results import Costs, buffers_of, files_of
+from meshwright.gates.results import Costs, files_of, report_arguments
 from meshwright.gates.review import Review
 from meshwright.gates.settings import Settings
 from meshwright.gates.silencing import Comments
@@ -86,17 +86,6 @@ def in_place(report: Report, paths: Sequence[str], allowed: Sequence[str]) -> Br
     )
     message = f"{_title(report)} does not update in place"
     return Breach(message, found, silenced=silenced) if found else None
-
-
-def report_arguments(report: Report) -> dict[str, bool]:
-    """Each argument that a report knows of, and whether a result is written into it."""
-    paths = (
-        *(buffer.path for buffer in buffers_of(report) if buffer.kind == "argument"),
-        *(lost.path for lost in report.unused_donations),
-        *(copy.argument for copy in report.copies),
-        *(taken := {output.argument for output in report.outputs}),
-    )
-    return {path: path in taken for path in sorted(set(filter(None, paths)))}
 
 
 def _named(report: Report, paths: Sequence[str]) -> tuple[list[str], list[str]]:

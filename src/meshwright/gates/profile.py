@@ -8,9 +8,8 @@ from typing import Any, Literal
 from meshwright.checker.results import Estimate
 from meshwright.explainer.report import Report
 from meshwright.gates import culprits
-from meshwright.gates.claims import report_arguments
 from meshwright.gates.culprits import Culprit
-from meshwright.gates.results import Costs, costs_of, findings_of
+from meshwright.gates.results import Costs, costs_of, findings_of, report_arguments
 from meshwright.model import saved
 from meshwright.model.finding import Finding
 

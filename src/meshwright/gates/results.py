@@ -35,3 +35,14 @@ def files_of(result: Any) -> Iterator[str]:
     """The source files that a result speaks of."""
     parts = (*findings_of(result), *(costs_of(result) or result).lines)
     return iter(dict.fromkeys(part.source.file for part in parts if part.source))
+
+
+def report_arguments(report: Report) -> dict[str, bool]:
+    """Each argument that a report knows of, and whether a result is written into it."""
+    paths = (
+        *(buffer.path for buffer in buffers_of(report) if buffer.kind == "argument"),
+        *(lost.path for lost in report.unused_donations),
+        *(copy.argument for copy in report.copies),
+        *(taken := {output.argument for output in report.outputs}),
+    )
+    return {path: path in taken for path in sorted(set(filter(None, paths)))}

@@ -74,6 +74,37 @@ def parse_target(name: str | Target) -> Target:
     return Target(chip, shape)
 
 
+def plausible(target: Target) -> Target:
+    """A user's own chip must have figures that can be divided by."""
+    chip = target.chip
+    for field in ("flops", "memory_bandwidth", "link_bandwidth", "per_host", "network_bandwidth"):
+        if not getattr(chip, field) > 0:
+            raise MeshwrightError(
+                f"chip {chip.name!r} has {field}={getattr(chip, field)}", "give a positive number"
+            )
+    if len(target.shape) != (chip.torus_dims or 1):
+        raise MeshwrightError(
+            f"chip {chip.name!r} has torus_dims={chip.torus_dims}, but the shape is {target.shape}",
+            "give one size for each dimension of the torus, or (count,) where torus_dims is 0",
+        )
+    return target
+
+
+def target_of_kind(kind: str | None, count: int) -> Target:
+    """`count` devices of the kind that JAX calls `kind`."""
+    if kind is not None and kind != "cpu":
+        words = kind.lower().replace("v5 lite", "v5e").replace("v6 lite", "v6e")
+        words = "v5p" if words.endswith("v5") else words
+        name = next((name for name in CHIPS if name in words), None)
+        if name is None:
+            raise MeshwrightError(
+                f"there are no figures for the arguments' devices ({kind})",
+                "describe them: target=mw.Target(mw.Chip(...), shape)",
+            )
+        return parse_target(f"{name}:{count}")
+    return Target(CHIPS["cpu"], (count,))
+
+
 def _plain(name: str) -> str:
     """A name in lower case, with the chip first and no needless words."""
     text = " ".join(re.sub("[\N{MULTIPLICATION SIGN}*]", "x", name.lower()).split())

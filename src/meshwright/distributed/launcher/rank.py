@@ -16,7 +16,7 @@ from types import ModuleType, TracebackType
 from meshwright.distributed import stacks, startup
 from meshwright.distributed.errors import DistributedError
 from meshwright.distributed.launcher.notes import STACK_SIGNAL, Notes
-from meshwright.distributed.watchdog import say
+from meshwright.distributed.trouble import say
 
 
 def main() -> None:

@@ -1,0 +1,38 @@
+"""The line of a function's `return`, which leaves no operation in its trace."""
+
+import ast
+import linecache
+
+from meshwright._jax.tagging import Flow
+from meshwright.model.source import Source, owner
+
+
+def return_line(defined_at: Source | None, flow: Flow) -> Source | None:
+    """The first `return` at or after the last line that was traced, or else the definition."""
+    if defined_at is None or owner(defined_at.file) == "engine":
+        return next((op.stack[-1] for op in reversed(flow.ops) if op.stack), None)
+    try:
+        tree = ast.parse("".join(linecache.getlines(defined_at.file)))
+    except SyntaxError:  # a notebook cell with magics, or a file edited since
+        return defined_at
+    for function in ast.walk(tree):
+        if not isinstance(function, ast.FunctionDef):
+            continue
+        if min([function.lineno, *(d.lineno for d in function.decorator_list)]) != defined_at.line:
+            continue
+        span = range(function.lineno, (function.end_lineno or 0) + 1)
+        outermost = (op.stack[-1] for op in flow.ops if op.stack)
+        last = max(
+            (s.line for s in outermost if s.file == defined_at.file and s.line in span), default=0
+        )
+        later = [r.lineno for r in _own_returns(function) if (r.end_lineno or 0) >= last]
+        return Source(defined_at.file, min(later)) if later else defined_at
+    return defined_at
+
+
+def _own_returns(node: ast.AST) -> list[ast.Return]:
+    found = [node] if isinstance(node, ast.Return) else []
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef):
+            found += _own_returns(child)
+    return found
