@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from meshwright.render.words import visible
+
 _TERMINAL_SECONDS = 1
 _LOG_SECONDS = 20
 
@@ -21,7 +23,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
     def begin(name: str) -> None:
         nonlocal stage, since
-        stage, since = name, time.monotonic()
+        stage, since = visible(name), time.monotonic()
         # Python hears Ctrl-C only between bytecodes, and a compile is one long call.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_DFL if "compiling" in name else interrupt)
