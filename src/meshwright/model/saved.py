@@ -16,6 +16,8 @@ T = TypeVar("T")
 _AGAIN = "save it again from meshwright"
 #: No real figure comes near this, and products of smaller ones still fit in a float.
 _LARGEST = 2**128
+_WIDEST_LIST = 80
+_compact = json.JSONEncoder(ensure_ascii=False).encode
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -27,9 +29,28 @@ class Format:
 
 def to_json(result: Any, format: Format) -> str:
     fields = {"format": format.name, "version": format.version, **dataclasses.asdict(result)}
-    text = json.dumps(fields, indent=1, ensure_ascii=False) + "\n"
+    text = _written(fields, "\n") + "\n"
     # A file name that is not UTF-8 holds lone surrogates, which JSON can carry only as escapes.
     return text.encode("utf-8", "backslashreplace").decode("utf-8")
+
+
+def _written(value: Any, newline: str) -> str:
+    """JSON with a member on each line, except in short lists such as shapes and layouts."""
+    inner = newline + " "
+    if isinstance(value, dict) and value:
+        members = (f"{_compact(str(key))}: {_written(item, inner)}" for key, item in value.items())
+        return "{" + inner + f",{inner}".join(members) + newline + "}"
+    if isinstance(value, list | tuple) and (
+        _holds_object(value) or len(_compact(value)) > _WIDEST_LIST
+    ):
+        return "[" + inner + f",{inner}".join(_written(v, inner) for v in value) + newline + "]"
+    return _compact(value)
+
+
+def _holds_object(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_object, value))
+    return isinstance(value, dict)
 
 
 def load(cls: type[T], path: str | os.PathLike[str], format: Format) -> T:
