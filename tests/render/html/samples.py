@@ -57,7 +57,7 @@ def line_of(word):
 
 
 def plan(*candidates):
-    arrays = [planned.Placed(*dataclasses.astuple(one)) for one in analysed(mw.explain).arrays]
+    arrays = [planned.Planned(*dataclasses.astuple(one)) for one in analysed(mw.explain).arrays]
     cost = analysed(mw.estimate, target="v5e:4x2")
     return planned.Plan(
         function=cost.function,
