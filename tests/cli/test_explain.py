@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import meshwright as mw
+from meshwright.cli.main import main
 from tests.programs import needs_tpu
 
 ROOT = Path(__file__).parents[2]
@@ -47,22 +48,37 @@ def test_an_8b_training_script_is_explained_without_its_parameters(tmp_path):
     assert report.memory.argument_bytes == pytest.approx(3 * 4 * 8.03e9 / 64, rel=0.01)
 
 
-@pytest.mark.parametrize("flags", [[], ["--jit-init"]])
-@pytest.mark.parametrize(
+FRAMEWORKS = pytest.mark.parametrize(
     ("script", "step", "weight"),
     [
         ("with_nnx", "train_step", "model.hidden.kernel"),
         ("with_equinox", "fit", "model.layers[0].weight"),
     ],
 )
-def test_frameworks_are_captured_with_either_initialisation(tmp_path, script, step, weight, flags):
+
+
+def bytes_by_path(saved):
+    return {buffer.path: buffer.bytes for buffer in mw.Report.load(saved).memory.buffers}
+
+
+@FRAMEWORKS
+def test_a_frameworks_step_is_captured(tmp_path, script, step, weight):
     path, saved = f"tests/scripts/{script}.py", tmp_path / "r.json"
-    done = meshwright("explain", path, "--target", "cpu:4", "--json", saved, "--", *flags)
+    done = meshwright("explain", path, "--target", "cpu:4", "--json", saved)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"{step} on cpu:4")
     assert "the step ran" not in done.stderr
-    sizes = {buffer.path: buffer.bytes for buffer in mw.Report.load(saved).memory.buffers}
-    assert sizes[weight] == 2**36 // 4
+    assert bytes_by_path(saved)[weight] == 2**36 // 4
+
+
+@FRAMEWORKS
+def test_a_jitted_initialisation_is_not_taken_for_the_step(tmp_path, capsys, script, step, weight):
+    """In this process, which has the frameworks imported already."""
+    path, saved = str(ROOT / f"tests/scripts/{script}.py"), str(tmp_path / "r.json")
+    assert main(["explain", path, "--target", "cpu:8", "--json", saved, "--", "--jit-init"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith(f"{step} on cpu:8") and "the step ran" not in err
+    assert bytes_by_path(saved)[weight] == 2**36 // 8
 
 
 def test_a_scripts_own_settings_hold_but_not_its_device_count(tmp_path):

@@ -11,6 +11,11 @@ from tests.distributed.jobs import CLUSTER_PREFIXES, PROGRAMS, Ended, free_addre
 from tests.distributed.shared_job import run_bodies
 
 
+def pytest_collection_modifyitems(items):
+    """Workers steal tests from the end of a queue. At its start, these share one job a size."""
+    items.sort(key=lambda item: "shared_job" not in item.fixturenames)
+
+
 @pytest.fixture(autouse=True)
 def no_cluster(monkeypatch):
     for name in list(os.environ):
