@@ -54,6 +54,15 @@ def test_a_stencil_is_split_in_space_with_halos():
     assert kinds(plan) == {"collective-permute"}
 
 
+def test_a_split_that_a_reshape_cannot_keep_is_moved_and_not_gathered():
+    def step(x, w):
+        return x.reshape(len(x), -1) @ w
+
+    pins = {"x": P(None, None, "x"), "w": P()}
+    plan = mw.plan(step, "h100:8", mesh={"x": 8}, pins=pins)(shaped(2**14, 26, 64), shaped(1664, 8))
+    assert kinds(plan) == {"all-to-all"}
+
+
 def test_no_shard_is_thinner_than_a_halo():
     def step(x, kernel):
         return lax.conv_general_dilated(x, kernel, (1,), "SAME")
@@ -90,9 +99,9 @@ def test_repeated_layers_are_folded_at_no_loss(monkeypatch):
 
 def test_a_memory_limit_is_kept_at_a_price():
     args = train_args(batch=256, width=64, hidden=64, make=shaped)
-    free = mw.plan(STEP, "v5e:2x4")(*args)
+    free = mw.plan(STEP, "v5e:2x4", mesh={"x": 8})(*args)
     limit = free.estimate.peak_bytes // 3
-    tight = mw.plan(STEP, "v5e:2x4", f"{limit} B")(*args)
+    tight = mw.plan(STEP, "v5e:2x4", f"{limit} B", mesh={"x": 8})(*args)
     assert tight.estimate.peak_bytes <= tight.memory_bytes == limit
     assert tight.estimate.seconds > free.estimate.seconds
 
@@ -228,7 +237,7 @@ def test_explicit_types_are_refused():
 
 def test_confirm_plans_again_until_the_compiler_agrees(monkeypatch):
     args = train_args(batch=8, width=8, hidden=16, make=shaped)
-    loose = mw.plan(STEP, "cpu:8", confirm=True)(*args)
+    loose = mw.plan(STEP, "cpu:4", mesh={"x": 4}, confirm=True)(*args)
     assert loose.compiled.flops == loose.estimate.flops
 
     def greedy(plan, *_):
@@ -237,10 +246,10 @@ def test_confirm_plans_again_until_the_compiler_agrees(monkeypatch):
 
     monkeypatch.setattr(confirmation, "_compile", greedy)
     limit = loose.estimate.peak_bytes
-    tight = mw.plan(STEP, "cpu:8", limit, confirm=True)(*args)
+    tight = mw.plan(STEP, "cpu:4", limit, mesh={"x": 4}, confirm=True)(*args)
     assert (codes(tight), tight.compiled.fits) == (["plan-replanned"], True)
     limit = 100
-    failed = mw.plan(STEP, "cpu:8", loose.estimate.peak_bytes, confirm=True)(*args)
+    failed = mw.plan(STEP, "cpu:4", loose.estimate.peak_bytes, mesh={"x": 4}, confirm=True)(*args)
     assert (codes(failed), failed.compiled.fits) == (["plan-does-not-fit"], False)
 
 

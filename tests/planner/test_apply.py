@@ -11,6 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
+from meshwright.planner import search
+from tests.planner import programs
 from tests.planner.steps import EIGHT, GRID, normal, placed, run, sent, train, train_args
 
 MESH = mw.make_mesh(GRID)
@@ -109,6 +111,39 @@ def test_it_computes_the_same_and_sends_what_was_planned(fn):
     # The CPU compiler all-reduces where an accelerator reduce-scatters, which is twice the bytes.
     report = mw.explain(plan.jit(fn))(*placed(plan, args))
     assert sent(report) <= 2 * sent(plan.estimate) + 512
+
+
+@pytest.mark.parametrize("seed", range(len(programs.LAYERS) // 3 + 1))
+def test_any_choice_of_ways_computes_the_same(seed, monkeypatch):
+    monkeypatch.setattr(search, "solve", programs.random_solver(seed))
+    fn, args = programs.random_program(seed, programs.LAYERS[3 * seed : 3 * seed + 3])
+    assert mw.verify(mw.plan(fn, EIGHT, mesh=GRID)(*args).jit(fn), fn)(*args)
+
+
+def test_a_write_to_a_fixed_block_and_its_gradient_move_only_halos():
+    def step(u):
+        return jax.grad(lambda u: jnp.sum(u.at[1:-1, 1:-1].set(u[2:, 2:] ** 2) ** 2))(u)
+
+    plan = mw.plan(step, EIGHT, mesh={"x": 8})(normal(256, 16))
+    report = mw.explain(plan.jit(step))(*placed(plan, (normal(256, 16),)))
+    assert {each.kind for each in report.collectives} == {"collective-permute"}
+    assert mw.verify(plan.jit(step))(normal(256, 16))
+
+
+def test_a_row_is_written_to_one_shard_only():
+    def step(u):
+        u = lax.with_sharding_constraint(u, jax.NamedSharding(MESH, P()))
+        return lax.with_sharding_constraint(u, jax.NamedSharding(MESH, P("a"))).at[0].set(1.0)
+
+    assert mw.verify(mw.plan(step, EIGHT)(normal(64, 64)).jit(step))(normal(64, 64))
+
+
+def test_overlapping_pools_have_the_right_gradient():
+    def pooled(x):
+        return lax.reduce_window(x, -jnp.inf, lax.max, (3, 3), (1, 1), "SAME").sum()
+
+    step = jax.grad(pooled)
+    assert mw.verify(mw.plan(step, EIGHT)(normal(32, 32)).jit(step))(normal(32, 32))
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,8 @@ from meshwright._jax import stages
 _VERSION = jax.__version_info__[:2]
 #: Older compilers gather the whole operand of an FFT, even along dimensions it leaves alone.
 FFT_KEEPS_BATCH_SPLIT = _VERSION >= (0, 12)
+#: Older ones write a row into every shard, if the array was split just before the write.
+SPLIT_UPDATES_ARE_SOUND = _VERSION >= (0, 12)
 
 # `jax.extend.core` has some of these, but importing it adds settings to the keys of JAX's caches.
 Literal, ShapedArray, valid_jaxtype = core.Literal, core.ShapedArray, core.valid_jaxtype

@@ -6,15 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core
+from jax._src import core, source_info_util
 from jax._src.sharding_impls import UNSPECIFIED
 
 from meshwright._jax.jaxprs import EDGE, Site
 from meshwright.model.layout import Layout, partitions
 
-#: Some compilers gather these operations' operands whole, even along dimensions that they leave
-#: alone. So each device runs its own part, inside `shard_map`.
-PER_DEVICE = frozenset({"fft", "top_k", "approx_top_k", "triangular_solve", "tridiagonal_solve"})
 _BODIES = frozenset({"jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "cond_jaxpr", "body_jaxpr"})
 _PLACING = {
     "sharding_constraint": ("sharding",),
@@ -25,10 +22,14 @@ _PLACING = {
 
 @dataclass(slots=True)
 class Edit:
-    """By position: the layouts to take an equation's inputs through, and those of its outputs."""
+    """By position: the layouts to take an equation's inputs through, and those of its outputs.
+
+    A `substitute` runs in its place, given a function that runs the equation, and the inputs.
+    """
 
     reads: dict[int, Sequence[Layout]] = field(default_factory=dict)
     writes: dict[int, Layout] = field(default_factory=dict)
+    substitute: Callable[..., Sequence[Any]] | None = None
 
 
 def spec_of(layout: Layout) -> jax.sharding.PartitionSpec:
@@ -104,8 +105,8 @@ class _Editor:
 
     def equation(self, eqn: Any, edit: Edit, site: Site) -> Any:
         name = eqn.primitive.name
-        if name in PER_DEVICE and any(map(any, edit.writes.values())):
-            return self.per_device(eqn, edit)
+        if edit.substitute:
+            return _substituted(eqn, edit.substitute)
         if name == "shard_map":
             return eqn.replace(params={**eqn.params, "mesh": self.moved(eqn.params["mesh"])})
         params = dict(eqn.params)
@@ -139,21 +140,19 @@ class _Editor:
             )
         return self.templates[layout]
 
-    def per_device(self, eqn: Any, edit: Edit) -> Any:
-        def bind(*operands: Any) -> tuple[Any, ...]:
-            results = eqn.primitive.bind(*operands, **eqn.params)
-            return tuple(results) if eqn.primitive.multiple_results else (results,)
 
-        local = jax.shard_map(
-            bind,
-            mesh=self.mesh,
-            in_specs=tuple(spec_of(edit.reads[n][-1]) for n in range(len(eqn.invars))),
-            out_specs=tuple(spec_of(edit.writes[n]) for n in range(len(eqn.outvars))),
-            check_vma=False,
-        )
-        operands = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
-        mapped = _only_equation(local, *operands)
-        return mapped.replace(outvars=eqn.outvars, source_info=eqn.source_info)
+def _substituted(eqn: Any, substitute: Callable[..., Sequence[Any]]) -> Any:
+    def bind(*operands: Any) -> tuple[Any, ...]:
+        results = eqn.primitive.bind(*operands, **eqn.params)
+        return tuple(results) if eqn.primitive.multiple_results else (results,)
+
+    def planned(*operands: Any) -> Sequence[Any]:
+        return substitute(bind, *operands)
+
+    operands = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
+    with source_info_util.user_context(eqn.source_info.traceback):
+        call = _only_equation(jax.jit(planned), *operands)
+    return call.replace(outvars=eqn.outvars, source_info=eqn.source_info)
 
 
 def _only_equation(fn: Callable[..., Any], *arguments: Any) -> Any:

@@ -33,7 +33,7 @@ def planned(plan: Plan, fn: Callable[..., Any], mesh: Any) -> Any:
                     f"{array.path} is on {theirs}, and the plan is for {mesh.abstract_mesh}",
                     "move the arguments first: jax.device_put(args, plan.shardings())",
                 )
-        results = rewriting.run(trace.signature.jaxpr, edits_of(plan, graph), mesh, leaves)
+        results = rewriting.run(trace.signature.jaxpr, edits_of(plan, graph, mesh), mesh, leaves)
         return jax.tree.unflatten(trace.result_tree, results)
 
     return unplaced.with_body(fn, body)

@@ -13,6 +13,7 @@ from meshwright.planner.fingerprint import REPLAN, numbered
 from meshwright.planner.plan import Constraint, Plan
 from meshwright.planner.search import Arrangement
 from meshwright.planner.subject import Subject
+from meshwright.planner.substitutes import recognise, substitute
 from meshwright.rules.resharding import legs
 
 #: Shardy carries a layout through these without fail.
@@ -50,9 +51,8 @@ def constraints_of(subject: Subject, arranged: Arrangement) -> tuple[Constraint,
         )
         if any(routes[op]) or any(results):
             for each in (each for each in (op, *op.repeats) if each in subject.numbers):
-                name = each.name.removeprefix("local_")
                 operands = tuple(routes[op]) if op.reads else ()
-                found[name, each.source, operands, results].append(subject.numbers[each])
+                found[each.name, each.source, operands, results].append(subject.numbers[each])
     listed = (Constraint(tuple(sorted(numbers)), *key) for key, numbers in found.items())
     return tuple(sorted(listed, key=lambda constraint: constraint.at))
 
@@ -68,10 +68,11 @@ def _route(stops: list[Layout], sizes: AxisSizes) -> tuple[Layout, ...]:
     return tuple(route)
 
 
-def edits_of(plan: Plan, graph: Graph) -> Mapping[Site, Edit]:
+def edits_of(plan: Plan, graph: Graph, mesh: Any) -> Mapping[Site, Edit]:
     """`graph` is of the planned program, and is not simplified."""
     edits: dict[Site, Edit] = defaultdict(Edit)
     ops = numbered(graph)
+    recognise(graph)
     for constraint in plan.constraints:
         for op in (ops[number] for number in constraint.at):
             _require_fit(constraint, op)
@@ -81,11 +82,14 @@ def edits_of(plan: Plan, graph: Graph) -> Mapping[Site, Edit]:
             for n, layout in enumerate(constraint.results):
                 if layout and op.writes:
                     edits[op.writes[0]].writes[op.writes[1] + n] = layout
+            if op.writes and op.writes == op.reads:
+                edit = edits[op.writes[0]]
+                edit.substitute = substitute(op, edit, mesh)
     edge = edits[EDGE,]
     edge.writes = {n: array.layout for n, array in enumerate(plan.arguments) if array.shape}
-    edge.reads = {
-        n: [array.layout] for n, array in enumerate(plan.results) if array.dtype != "token"
-    }
+    for n, array in enumerate(plan.results):
+        if array.dtype != "token":
+            edge.reads.setdefault(n, [array.layout])
     return edits
 
 

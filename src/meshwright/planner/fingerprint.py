@@ -65,7 +65,7 @@ def _text(op: Op) -> str:
     settings = [
         f"{key}={text}"
         for key, setting in sorted(op.params.items())
-        if key != "weak_type" and (text := _plain(setting))
+        if key not in ("weak_type", "position") and (text := _plain(setting))
     ]
     settings += [format_spec(value.pin.layout) for value in op.results if value.pin]
     trips = [f"x{region.trips or '?'}" for region in op.region.enclosing() if region.kind == "loop"]

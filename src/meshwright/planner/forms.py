@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright._jax.rewriting import PER_DEVICE
 from meshwright.graph.nodes import Op, Pin
-from meshwright.model.layout import Axes, AxisSizes, Layout, ways
+from meshwright.model.layout import Axes, AxisSizes, Layout, axes_in, ways
+from meshwright.planner.substitutes import PER_DEVICE
 from meshwright.rules.placement import Assignment, Placement, placement, project
 from meshwright.rules.rule import Factor, Rule
 
@@ -15,7 +15,7 @@ from meshwright.rules.rule import Factor, Rule
 _LONG_SHARD = 64
 #: Windows change a dimension's size, so it seldom divides. Shards this long are still worth having.
 _SHORT_SHARD = 4
-_EVEN = frozenset({"argument", "result", "local_fft", "manual_enter", "manual_exit"}) | PER_DEVICE
+_EVEN = frozenset({"argument", "result", "manual_enter", "manual_exit"}) | PER_DEVICE
 #: How many split factors an operation may sum over, and still have XLA scatter the sum at once.
 _SCATTERS = dict.fromkeys(("conv_general_dilated", "gather", "scatter-add", "reduce_sum"), 1)
 _SCATTERS["dot_general"] = 8
@@ -80,7 +80,7 @@ class Forms:
 
 
 def _may_split(op: Op, rule: Rule, factor: Factor) -> bool:
-    """Some splits are legal, but XLA answers them by gathering or summing the whole array."""
+    """Some splits are legal, but XLA gets them wrong, or gathers or sums the whole array."""
     if factor.kind == "whole" or factor.axes is not None:
         return False
     match op.name:
@@ -91,6 +91,8 @@ def _may_split(op: Op, rule: Rule, factor: Factor) -> bool:
         case "dynamic_update_slice":
             dims = zip(rule.operands[0], op.operands[1].shape, strict=True)
             return all(size in (1, factor.size) for dim, size in dims if factor in dim)
+        case "select_and_scatter" | "select_and_scatter_add":  # wrong where windows overlap shards
+            return not factor.halo
         case "ffi_call" | "pallas_call":  # XLA cannot split a kernel, whatever its rule says
             return False
     return True
@@ -141,12 +143,7 @@ def _place(
 ) -> Placement | None:
     """A `chosen` way is held to a higher standard than one that an operand imposes."""
     split = {factor: axes for factor, axes in assignment.items() if axes}
-    # XLA has computed wrong gradients on shards thinner than a halo.
-    if not form.pin and any(f.size < ways(a, sizes) * max(f.halo, 1) for f, a in split.items()):
-        return None
-    # It also gathers for a kernel's gradient that is split by both rows and features.
-    sliding_sum = any(factor.kind == "summed" and factor.halo for factor in split)
-    if sliding_sum and any(factor.kind != "summed" for factor in split):
+    if not form.pin and not _is_safe(form, split, sizes):
         return None
     fixed = {factor: factor.axes for factor in form.rule.factors if factor.axes}
     way = placement(form.op, form.rule, split | fixed, sizes)
@@ -160,6 +157,22 @@ def _place(
             if size % count and (form.even or size < count * (shortest if chosen else 1)):
                 return None
     return way
+
+
+def _is_safe(form: Form, split: Assignment, sizes: AxisSizes) -> bool:
+    """Whether XLA can be trusted with a split."""
+    for factor, axes in split.items():
+        # Shards thinner than a halo have given wrong gradients. Picking a row from shards of one
+        # row can crash the partitioner.
+        picks = form.op.name == "slice" and factor.kind == "summed"
+        if factor.size < ways(axes, sizes) * max(factor.halo, 1 + picks):
+            return False
+    if any(factor.kind == "summed" and factor.halo for factor in split):
+        # A kernel's gradient that is split by rows is summed over all devices, which is wrong
+        # where some hold the same rows, and is gathered if its features are split too.
+        summed = (axes for factor, axes in split.items() if factor.kind == "summed")
+        return ways(axes_in(summed), sizes) == ways(sizes, sizes)
+    return True
 
 
 def _honours(layout: Layout, pin: Pin) -> bool:

@@ -79,7 +79,7 @@ def group(graph: Graph, rules: Rules, twins: Mapping[Value, Value]) -> Groups:
         guides = [n for n, value in enumerate(op.operands) if value in settled and form.spans(n)]
         if op.results and op.results[0] in twins:
             groups.leads[op] = Lead(*groups.makers[twins[op.results[0]]], first)
-        elif _chooses(op, rules, groups) or not freedom:
+        elif _chooses(op, rules, groups) or not freedom or (guides and _blocks_a_split(form, op)):
             pass
         elif guides:
             slot = max(guides, key=lambda n: settled[op.operands[n]])
@@ -98,6 +98,14 @@ def group(graph: Graph, rules: Rules, twins: Mapping[Value, Value]) -> Groups:
             groups.leads[op] = Lead(user, user.operands.index(value), len(op.operands))
     _add_hubs(graph, rules, groups, forms)
     return groups
+
+
+def _blocks_a_split(form: Form, op: Op) -> bool:
+    """Whether an operand's split may have to go. A follower could gather it, but not move it."""
+    if op.name not in ("reshape", "concatenate", "select_and_scatter_add"):
+        return False
+    kept = {dim[0] for dim in form.rule.results[0] if dim and dim[0] in form.splittable}
+    return any(dim and dim[0] not in kept for dim in form.rule.operands[0])
 
 
 def _chooses(op: Op, rules: Rules, groups: Groups) -> bool:

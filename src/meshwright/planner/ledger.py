@@ -189,7 +189,7 @@ def _bound(test: Value) -> int | None:
     op = test.producer
     if op is None:
         return None
-    if op.name == "and":
+    if op.name in ("and", "convert_element_type"):
         return min(filter(None, map(_bound, op.operands)), default=None)
     limit = op.operands[1] if op.name in ("lt", "le") else None
     known = limit is not None and limit.literal is not None and limit.type.dtype[0] in "iu"

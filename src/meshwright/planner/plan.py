@@ -189,11 +189,15 @@ class Plan(Printable):
         write_atomically(path, self.to_json())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        plan = saved.load(cls, path, FORMAT)
+    def from_json(cls, text: str | bytes, name: str = "the text") -> "Plan":
+        plan = saved.from_json(cls, text, FORMAT, name)
         if fault := _inconsistency(plan):
-            raise MeshwrightError(f"{path} is damaged: {fault}", "make the plan again")
+            raise MeshwrightError(f"{name} is damaged: {fault}", "make the plan again")
         return plan
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        return cls.from_json(saved.read_bytes(path), str(path))
 
     def __repr__(self) -> str:
         return str(self)

@@ -18,6 +18,7 @@ from meshwright.planner.groups import Groups, group
 from meshwright.planner.pins import pin_arguments
 from meshwright.planner.plan import Fingerprint
 from meshwright.planner.state import updates
+from meshwright.planner.substitutes import recognise
 from meshwright.rules.table import Rules
 
 
@@ -43,7 +44,15 @@ def traced(program: Program, sizes: AxisSizes | None) -> tuple[unplaced.Unplaced
         raise
     except Exception as error:
         raise cannot_trace(program.name, error) from error
-    return trace, flatten(trace.signature, region_inputs=True)
+    graph = flatten(trace.signature, region_inputs=True)
+    top = next((list(op.region.enclosing())[-1] for op in graph.ops), Region("program"))
+    for position, value in enumerate(graph.results):  # each may leave in a layout of its own
+        result = graph.results[position] = Value(value.type)
+        source = value.producer.source if value.producer else None
+        result.producer = Op("result", [value], [result], {"position": position}, top, source)
+        result.producer.reads = (jaxprs.EDGE,), position
+        graph.ops.append(result.producer)
+    return trace, graph
 
 
 def subject_of(
@@ -56,19 +65,11 @@ def subject_of(
     trace, graph = traced(program, sizes)
     _require_auto(graph)
     mark, numbers = fingerprint(graph), {op: n for n, op in enumerate(numbered(graph))}
+    recognise(graph)
     arguments, donated, rules = graph.arguments, graph.donated, Rules()
     # The devices hold an argument whether or not the step reads it.
     graph = dataclasses.replace(simplified(graph), arguments=arguments, donated=donated)
-    for op in graph.ops:
-        if op.name == "fft" and op.writes:
-            op.name = "local_fft"
     pairs = updates(graph, rules, trace.result_paths)
-    top = next((list(op.region.enclosing())[-1] for op in graph.ops), Region("program"))
-    for position, value in enumerate(graph.results):
-        result = graph.results[position] = Value(value.type)
-        source = value.producer.source if value.producer else None
-        result.producer = Op("result", [value], [result], {}, top, source)
-        graph.ops.append(result.producer)
     if stated:
         shardings = *stated.declared, *stated.out_shardings
         for value, sharding in zip(arguments + graph.results, shardings, strict=True):

@@ -78,7 +78,8 @@ def convolution(op: Op) -> Rule:
     result: list[Dim] = [batch, outputs]
     for d, size in enumerate(image):
         if window[d] > out[d]:  # the gradient of a kernel slides one image over another
-            factor = Factor(size, "summed", out[d] - 1)
+            spread = params["lhs_dilation"][d] > 1  # XLA has no halo exchange for this
+            factor = Factor(size, "whole") if spread else Factor(size, "summed", out[d] - 1)
             rhs.append(factor)
             result.append(())
         else:

@@ -101,7 +101,7 @@ def _shifted(shape: Sequence[int], halos: Mapping[int, int]) -> list[Factor]:
     ]
 
 
-@rule("slice")
+@rule("slice window")
 def slice_(op: Op) -> Rule:
     before, after = op.operands[0].shape, op.results[0].shape
     strides = op.params["strides"] or [1] * len(before)
@@ -121,6 +121,18 @@ def pad(op: Op) -> Rule:
     }
     factors = _shifted(op.results[0].shape, halos)
     return Rule([factors, []], [factors], "copy")
+
+
+@rule("overlay")
+def overlay(op: Op) -> Rule:
+    """A plan's stand-in for a write to a fixed block: it pads the block, and selects."""
+    shape, update = op.results[0].shape, op.params["update"]
+    margins = (size - part for size, part in zip(shape, op.operands[update].shape, strict=True))
+    factors = _shifted(shape, dict(enumerate(margins)))
+    operands = [
+        factors if n in (0, update) else unsplit(v.shape) for n, v in enumerate(op.operands)
+    ]
+    return Rule(operands, [factors], "copy")
 
 
 @rule("concatenate")

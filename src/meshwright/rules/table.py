@@ -73,7 +73,7 @@ class Rules:
 def register_rule(
     name: Any, einsum: str, *, whole: str = "", flops: Callable[..., float] | None = None
 ) -> None:
-    """Tell `check` and `estimate` how a primitive, FFI target or Pallas kernel may be split.
+    """Tell `check`, `estimate` and `plan` how a primitive, FFI target or kernel may be split.
 
         mw.register_rule("flash_attention", "bshd,bthd,bthd->bshd", whole="td",
                          flops=lambda b, s, t, h, d: 4 * b * s * t * h * d)

@@ -1,0 +1,122 @@
+"""Operations that XLA splits badly or wrongly, and what a plan runs in their place."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from meshwright._jax.jaxprs import SPLIT_UPDATES_ARE_SOUND
+from meshwright._jax.rewriting import Edit, spec_of
+from meshwright.graph.nodes import Graph, Op, Value
+
+#: Some compilers gather these operations' operands whole, even along dimensions that they leave
+#: alone. So each device runs its own part, inside `shard_map`.
+PER_DEVICE = frozenset(
+    {"local_fft", "top_k", "approx_top_k", "triangular_solve", "tridiagonal_solve"}
+)
+_COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
+    "scatter": lambda old, new: new,
+    "dynamic_update_slice": lambda old, new: new,
+    "scatter-add": lax.add,
+    "scatter-sub": lax.sub,
+    "scatter-mul": lax.mul,
+}
+
+
+def recognise(graph: Graph) -> None:
+    """Give the operations that have a substitute the names of its rule.
+
+    XLA gathers a whole array for `u.at[1:-1].set(v)` and for its gradient. As a pad or a slice,
+    the same moves only a halo.
+    """
+    for op in graph.ops:
+        if op.reads and op.name == "fft":
+            op.name = "local_fft"
+        elif op.reads and (window := _fixed_window(op)):
+            starts, limits = window
+            if op.name == "gather":
+                op.name, op.operands = "window", op.operands[:1]
+                op.params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+            else:
+                update, combine = 2 if op.name.startswith("scatter") else 1, _COMBINERS[op.name]
+                op.name = "overlay"
+                op.params = {"starts": starts, "update": update, "combine": combine}
+
+
+def _fixed_window(op: Op) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The corners of the block that `op` reads or writes, if it is most of the array and known."""
+    if op.name == "dynamic_update_slice":
+        window, known = op.operands[1].shape, [_integers(each) for each in op.operands[2:]]
+        places = {dim: each[0] for dim, each in enumerate(known) if each}
+        if len(places) < len(window):
+            return None
+    elif op.name == "gather" or op.name in _COMBINERS:
+        numbers, indices = op.params["dimension_numbers"], _integers(op.operands[1])
+        reads = op.name == "gather"
+        window = op.results[0].shape if reads else op.operands[2].shape
+        if not indices or (reads and window != op.params["slice_sizes"]):
+            return None
+        dims = numbers.start_index_map if reads else numbers.scatter_dims_to_operand_dims
+        places = dict(zip(dims, indices, strict=True))
+    else:
+        return None
+    shape = op.operands[0].shape
+    numeric = not op.results[0].type.dtype.startswith("key")
+    if (
+        not numeric
+        or len(window) != len(shape)
+        or not 0 < math.prod(shape) <= 2 * math.prod(window)
+    ):
+        return None
+    starts = tuple(places.get(dim, 0) for dim in range(len(shape)))
+    limits = tuple(start + size for start, size in zip(starts, window, strict=True))
+    inside = all(a >= 0 and b <= size for a, b, size in zip(starts, limits, shape, strict=True))
+    return (starts, limits) if inside else None
+
+
+def _integers(value: Value) -> list[int] | None:
+    """The elements of a scalar or a vector that is made from literals."""
+    if value.literal is not None:
+        return [int(value.literal)]
+    op = value.producer
+    if op is None or len(value.shape) > 1:
+        return None
+    if op.name not in ("broadcast_in_dim", "concatenate", "region_input", "optimization_barrier"):
+        return None
+    parts = [_integers(each) for each in op.operands]
+    joined = [number for part in parts for number in part or ()]
+    return joined if all(parts) and len(joined) == math.prod(value.shape) else None
+
+
+def substitute(op: Op, edit: Edit, mesh: Any) -> Callable[..., Sequence[Any]] | None:
+    """A function of the equation's own `bind` and operands, if it needs one under `edit`."""
+    layout = edit.writes.get(0)
+    if not layout or not any(layout):
+        return None
+    if op.name in PER_DEVICE:
+        specs: dict[str, Any] = {
+            "in_specs": tuple(spec_of(edit.reads[n][-1]) for n in range(len(op.operands))),
+            "out_specs": tuple(spec_of(edit.writes[n]) for n in range(len(op.results))),
+        }
+        return lambda bind, *xs: jax.shard_map(bind, mesh=mesh, check_vma=False, **specs)(*xs)
+    if op.name == "window":
+        return lambda _, x, __: [lax.slice(x, **op.params)]
+    if op.name == "overlay":
+        return functools.partial(_overlay, op.params)
+    if op.name.startswith(("scatter", "dynamic_update")) and not SPLIT_UPDATES_ARE_SOUND:
+        return lambda bind, x, *rest: bind(lax.optimization_barrier(x), *rest)
+    return None
+
+
+def _overlay(params: Mapping[str, Any], _: Any, *operands: Any) -> list[Any]:
+    array, update = operands[0], operands[params["update"]]
+    inside, margins = jnp.ones(array.shape, bool), []
+    for dim, (start, size) in enumerate(zip(params["starts"], update.shape, strict=True)):
+        index = lax.broadcasted_iota(jnp.int32, array.shape, dim)
+        inside &= (index >= start) & (index < start + size)
+        margins.append((start, array.shape[dim] - start - size))
+    return [jnp.where(inside, params["combine"](array, jnp.pad(update, margins)), array)]
