@@ -21,17 +21,15 @@ jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# Tracing makes many short-lived objects, and looking among them for cycles takes a tenth of it.
+# Tracing makes many short-lived objects, and looking among them for cycles is slow.
 gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def bytecode_for_subprocesses(tmp_path_factory):
+def bytecode_for_subprocesses(pytestconfig):
     """Where Python may not keep bytecode beside the source, each process would compile it anew."""
     with pytest.MonkeyPatch.context() as patch:
-        if sys.dont_write_bytecode:
-            own = tmp_path_factory.getbasetemp()
-            shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-            patch.setenv("PYTHONPYCACHEPREFIX", str(shared / "bytecode"))
+        if sys.dont_write_bytecode and hasattr(pytestconfig, "cache"):
+            patch.setenv("PYTHONPYCACHEPREFIX", str(pytestconfig.cache.mkdir("bytecode")))
             patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield

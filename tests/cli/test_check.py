@@ -1,8 +1,10 @@
-"""The command, in real processes."""
-
 import json
 import subprocess
 import sys
+
+import jax
+
+from meshwright.cli.main import main
 
 SCRIPT = """\
 import jax, jax.numpy as jnp
@@ -19,14 +21,11 @@ step(x, jax.device_put(jnp.ones((4096, 512)), P("model")))
 """
 
 
-def check(folder, axis_type, *words):
-    (folder / "train.py").write_text(SCRIPT.format(axis_type))
-    command = [sys.executable, "-m", "meshwright", "check", "train.py", *words]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=folder)
-
-
 def test_errors_types_and_json_from_an_unmodified_script(tmp_path):
-    done = check(tmp_path, "Explicit", "--target", "v5e:8x8", "--types", "--json", "out.json")
+    (tmp_path / "train.py").write_text(SCRIPT.format("Explicit"))
+    flags = ["--target", "v5e:8x8", "--types", "--json", "out.json"]
+    command = [sys.executable, "-m", "meshwright", "check", "train.py", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (1, "")
     assert "8 |     h = jnp.tanh(x) f32[4096@data,4096@model]" in done.stdout
     assert "jnp.matmul(h, w, out_sharding=P('data', None))" in done.stdout
@@ -34,9 +33,14 @@ def test_errors_types_and_json_from_an_unmodified_script(tmp_path):
     assert [finding["source"]["line"] for finding in saved["findings"]] == [9]
 
 
-def test_a_sound_step_is_priced_for_the_target_and_as_explicit_finds_what_it_lacks(tmp_path):
-    done = check(tmp_path, "Auto", "--target", "h100:16")
-    assert done.returncode == 0
-    assert "no sharding errors" in done.stdout and "Estimate for `step` on h100:16" in done.stdout
-    done = check(tmp_path, "Auto", "--target", "h100:16", "--as-explicit")
-    assert done.returncode == 1 and "error[ambiguous-product]" in done.stdout
+def test_a_sound_step_is_priced_for_the_target_and_as_explicit_finds_what_it_lacks(
+    tmp_path, capsys
+):
+    (script := tmp_path / "train.py").write_text(SCRIPT.format("Auto"))
+    with jax.set_mesh(None):  # takes the script's mesh away again
+        assert main(["check", str(script), "--target", "h100:8"]) == 0
+    out = capsys.readouterr().out
+    assert "no sharding errors" in out and "Estimate for `step` on h100:8" in out
+    with jax.set_mesh(None):
+        assert main(["check", str(script), "--target", "h100:8", "--as-explicit"]) == 1
+    assert "error[ambiguous-product]" in capsys.readouterr().out

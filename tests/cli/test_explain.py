@@ -81,16 +81,39 @@ def test_a_jitted_initialisation_is_not_taken_for_the_step(tmp_path, capsys, scr
     assert bytes_by_path(saved)[weight] == 2**36 // 8
 
 
-def test_a_scripts_own_settings_hold_but_not_its_device_count(tmp_path):
-    (tmp_path / "s.py").write_text(
-        "import os\n"
-        "os.environ['JAX_ENABLE_X64'] = '1'\n"
-        "os.environ['XLA_FLAGS'] = '--xla_force_host_platform_device_count=2'\n"
-        "import jax\n"
-        "jax.config.update('jax_num_cpu_devices', 3)\n"
-        "jax.jit(lambda x: x)(jax.numpy.ones(jax.device_count()))\n"
-    )
-    assert "f64[5]" in meshwright("explain", "s.py", "--target", "cpu:5", cwd=tmp_path).stdout
+WILFUL = """
+import atexit, os, threading
+os.environ["JAX_ENABLE_X64"] = "1"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+import jax
+jax.config.update("jax_num_cpu_devices", 3)
+os.chdir("elsewhere")
+threading.Thread(target=threading.Event().wait, args=(600,)).start()
+atexit.register(open, "saved at exit", "w")
+try:
+    jax.jit(jax.grad(lambda x: x.sum()))(jax.numpy.ones(jax.device_count()))
+finally:
+    open("saved finally", "w")
+"""
+
+
+@pytest.fixture(scope="module")
+def wilful(tmp_path_factory):
+    """The folder of a script that changes all it can, and what the command printed for it."""
+    folder = tmp_path_factory.mktemp("wilful")
+    (folder / "elsewhere").mkdir()
+    (folder / "s.py").write_text(WILFUL)
+    done = meshwright("explain", "s.py", "--target", "cpu:5", "--json", "r.json", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return folder, done.stdout
+
+
+def test_a_scripts_own_settings_hold_but_not_its_device_count(wilful):
+    assert "f64[5]" in wilful[1]
+
+
+def test_nothing_of_the_script_runs_after_its_step(wilful):
+    assert sorted(file.name for file in wilful[0].rglob("*")) == ["elsewhere", "r.json", "s.py"]
 
 
 @needs_tpu
@@ -135,19 +158,3 @@ def test_bad_input_exits_with_2_and_no_traceback(words, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_nothing_of_the_script_runs_after_its_step(tmp_path):
-    (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "s.py").write_text(
-        "import atexit, jax, os, threading\n"
-        "os.chdir('elsewhere')\n"
-        "threading.Thread(target=threading.Event().wait, args=(600,)).start()\n"
-        "atexit.register(open, 'saved at exit', 'w')\n"
-        "try:\n"
-        "    jax.jit(jax.grad(lambda x: x.sum()))(jax.numpy.ones(3))\n"
-        "finally:\n"
-        "    open('saved finally', 'w')\n"
-    )
-    assert meshwright("explain", "s.py", "--json", "r.json", cwd=tmp_path).returncode == 0
-    assert sorted(file.name for file in tmp_path.rglob("*")) == ["elsewhere", "r.json", "s.py"]

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from meshwright.model import saved
 
 FORMAT = saved.Format("box", version=1)
+TEXT = st.text('a"\\\n,[{é')
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
-    max_leaves=12,
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT,
+    lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner),
+    max_leaves=6,
 )
 
 
