@@ -43,7 +43,7 @@ def convolve(images, kernel):
 WEIGHTS = array((3, 32, 64), None, None, "y"), array((3, 64, 32), None, "y")
 PROGRAMS = {
     "tensor parallel": (layers, array((16, 32), "x"), WEIGHTS),
-    "lookup": (lambda table, ids: table[ids], array((64, 8), "y"), array((16,), "x", dtype=int)),
+    "lookup": (lambda table, ids: table[ids], array((64, 8), "y"), array((16,), "x", dtype="i4")),
     "rotation": (lambda u: jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0), array((32, 16), "x")),
     "sort": (lambda u: jnp.sort(u, 0), array((32, 16), "x")),
     "shard_map": (ring, array((16, 8), "x", "y")),

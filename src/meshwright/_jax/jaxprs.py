@@ -29,6 +29,14 @@ Site = tuple[int | str, ...]
 Slot = tuple[Site, int]
 #: In place of an index, the jaxpr's own edge: it writes the inputs and reads the outputs.
 EDGE = -1
+#: Primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint", "composite"), "jaxpr"),
+    **dict.fromkeys(("eval_jaxpr", "xla_metadata_call", "compute_on"), "jaxpr"),
+    **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "custom_vmap_call": "call",
+    "remat_opt": "fwd_jaxpr",
+}
 
 
 @dataclass(frozen=True, slots=True)

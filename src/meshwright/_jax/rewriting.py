@@ -9,10 +9,10 @@ import numpy as np
 from jax._src import core, source_info_util
 from jax._src.sharding_impls import UNSPECIFIED
 
-from meshwright._jax.jaxprs import EDGE, Site
+from meshwright._jax.jaxprs import CALLS, EDGE, Site
 from meshwright.model.layout import Layout, partitions
 
-_BODIES = frozenset({"jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "cond_jaxpr", "body_jaxpr"})
+_BODIES = frozenset({*CALLS.values(), "cond_jaxpr", "body_jaxpr"})
 _PLACING = {
     "sharding_constraint": ("sharding",),
     "device_put": ("devices",),

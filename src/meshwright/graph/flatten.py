@@ -14,15 +14,6 @@ from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import Axes, layout_of, whole
 from meshwright.model.source import Source
 
-#: Primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint", "composite"), "jaxpr"),
-    **dict.fromkeys(("eval_jaxpr", "xla_metadata_call", "compute_on"), "jaxpr"),
-    **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-    "custom_vmap_call": "call",
-    "remat_opt": "fwd_jaxpr",
-}
-
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Place:
@@ -198,8 +189,8 @@ class _Builder:
             return self.constrained(results, params["out_shardings"], place)
         if params.get("differentiated") and params.get("prevent_cse"):
             operands = [self.barrier(value, place) for value in operands]
-        if name in _CALLS:
-            key = _CALLS[name] if _CALLS[name] in params else "call_jaxpr"
+        if name in jaxprs.CALLS:
+            key = jaxprs.CALLS[name] if jaxprs.CALLS[name] in params else "call_jaxpr"
             return self.body(params[key], operands, place.within(key))
         if name == "custom_linear_solve":
             solve, own = jaxprs.linear_solve_call(params, operands)
