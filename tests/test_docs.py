@@ -61,8 +61,6 @@ def run_tests(script, namespace, devices):
 def test_examples_print_what_the_page_shows(
     page, tmp_path, monkeypatch, capsys, meshwright_devices
 ):
-    if re.search(r"(?m)^@[A-Z]+@$", blocks(page, "text")):
-        pytest.skip("the page has a placeholder for its output")
     alone = functools.partial(distributed.initialize, cluster_detection_method="deactivate")
     monkeypatch.setattr(distributed, "initialize", alone)
     monkeypatch.setattr("meshwright.rules.table._REGISTERED", {})

@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 
@@ -45,3 +46,22 @@ def test_no_fit_is_status_1_and_saves_nothing(plan, tmp_path, capsys):
 def test_a_flag_that_cannot_be_read_is_status_2(plan, words, capsys):
     assert plan(*words) == 2
     assert f"cannot read {' '.join(words)}" in capsys.readouterr().err
+
+
+def test_a_plan_of_a_frameworks_script_mirrors_the_scripts_own_arguments(tmp_path):
+    eqx = pytest.importorskip("equinox")
+    (tmp_path / "train.py").write_text(
+        "import equinox as eqx, jax\n"
+        "model = [eqx.nn.Dropout(), eqx.nn.Linear(8, 8, key=jax.random.key(0)), jax.nn.relu]\n"
+        "def step(model, count, x):\n"
+        "    return jax.vmap(model[1])(x) * count\n"
+        "args = model, jax.numpy.int32(1), jax.numpy.ones((4096, 8))\n"
+        "eqx.filter_jit(step)(*args)\n"
+    )
+    saved = tmp_path / "plan.json"
+    assert main(["plan", str(tmp_path / "train.py"), "--target=cpu:8", f"--json={saved}"]) == 0
+    script = runpy.run_path(str(tmp_path / "train.py"))
+    loaded = mw.Plan.load(saved)
+    model, count, x = loaded.device_put(script["args"])
+    assert (model[0].p, x.addressable_data(0).shape) == (0.5, (512, 8))
+    assert loaded.jit(eqx.filter_jit(script["step"]))(model, count, x).sharding == x.sharding

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import meshwright as mw
 
@@ -44,3 +45,13 @@ def placed(plan, args):
     return jax.tree.map(
         lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s), args, plan.shardings()
     )
+
+
+def sample(w, x):
+    """What the saved sample plans: every kind of region, since a plan numbers what is in them."""
+    x = lax.scan(jax.checkpoint(lambda h, w: (lax.tanh(lax.dot(h, w)), ())), x, w)[0]
+    x = lax.while_loop(lambda s: s[0] < 2, jax.jit(lambda s: (s[0] + 1, s[1] + x)), (0, x))[1]
+    return lax.cond(lax.reduce_max(x, (0, 1)) > 0, lax.sin, lax.cos, x)
+
+
+SAMPLE_ARGS = normal(2, 32, 32) / 4, normal(256, 32)

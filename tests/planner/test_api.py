@@ -67,8 +67,8 @@ def test_no_shard_is_thinner_than_a_halo():
     def step(x, kernel):
         return lax.conv_general_dilated(x, kernel, (1,), "SAME")
 
-    plan = mw.plan(step, EIGHT)(shaped(1, 1, 8), shaped(1, 1, 3))
-    assert plan.results[0].bytes == 2 * 4
+    thin, thick = (mw.plan(step, EIGHT)(shaped(1, 1, rows), shaped(1, 1, 3)) for rows in (8, 16))
+    assert (thin.results[0].bytes, thick.results[0].bytes) == (8 * 4, 2 * 4)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,6 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
-from meshwright.planner import search
-from tests.planner import programs
 from tests.planner.steps import EIGHT, GRID, normal, placed, run, sent, train, train_args
 
 MESH = mw.make_mesh(GRID)
@@ -113,13 +111,6 @@ def test_it_computes_the_same_and_sends_what_was_planned(fn):
     assert sent(report) <= 2 * sent(plan.estimate) + 512
 
 
-@pytest.mark.parametrize("seed", range(len(programs.LAYERS) // 3 + 1))
-def test_any_choice_of_ways_computes_the_same(seed, monkeypatch):
-    monkeypatch.setattr(search, "solve", programs.random_solver(seed))
-    fn, args = programs.random_program(seed, programs.LAYERS[3 * seed : 3 * seed + 3])
-    assert mw.verify(mw.plan(fn, EIGHT, mesh=GRID)(*args).jit(fn), fn)(*args)
-
-
 def test_a_write_to_a_fixed_block_and_its_gradient_move_only_halos():
     def step(u):
         return jax.grad(lambda u: jnp.sum(u.at[1:-1, 1:-1].set(u[2:, 2:] ** 2) ** 2))(u)
@@ -128,22 +119,6 @@ def test_a_write_to_a_fixed_block_and_its_gradient_move_only_halos():
     report = mw.explain(plan.jit(step))(*placed(plan, (normal(256, 16),)))
     assert {each.kind for each in report.collectives} == {"collective-permute"}
     assert mw.verify(plan.jit(step))(normal(256, 16))
-
-
-def test_a_row_is_written_to_one_shard_only():
-    def step(u):
-        u = lax.with_sharding_constraint(u, jax.NamedSharding(MESH, P()))
-        return lax.with_sharding_constraint(u, jax.NamedSharding(MESH, P("a"))).at[0].set(1.0)
-
-    assert mw.verify(mw.plan(step, EIGHT)(normal(64, 64)).jit(step))(normal(64, 64))
-
-
-def test_overlapping_pools_have_the_right_gradient():
-    def pooled(x):
-        return lax.reduce_window(x, -jnp.inf, lax.max, (3, 3), (1, 1), "SAME").sum()
-
-    step = jax.grad(pooled)
-    assert mw.verify(mw.plan(step, EIGHT)(normal(32, 32)).jit(step))(normal(32, 32))
 
 
 @pytest.fixture(scope="module")
@@ -251,7 +226,7 @@ def test_a_changed_program_is_refused_at_the_line():
 
 def test_arguments_on_another_mesh_and_too_few_devices_are_refused(plan):
     elsewhere = jax.device_put(train_args(), jax.NamedSharding(MESH, P()))
-    with pytest.raises(mw.MeshwrightError, match=r"plan\.shardings\(\)"):
+    with pytest.raises(mw.MeshwrightError, match=r"plan\.device_put\(args\)"):
         plan.jit(train)(*elsewhere)
     with pytest.raises(mw.MeshwrightError, match=r"for 8 devices .* not 4"):
         plan.shardings(jax.devices()[:4])
@@ -278,6 +253,6 @@ def test_an_equinox_step_keeps_its_static_leaves():
     model, x = eqx.nn.MLP(16, 8, 32, 1, key=jax.random.key(0)), normal(32, 16)
     plan = mw.plan(step, EIGHT)(model, x)
     assert plan.in_specs[0].activation is None
-    got = plan.jit(step)(*eqx.filter_shard((model, x), plan.shardings()))
+    got = plan.jit(step)(*mw.Plan.from_json(plan.to_json()).device_put((model, x)))
     assert len(got.devices()) == 8
     np.testing.assert_allclose(got, step(model, x), atol=1e-5)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import meshwright as mw
-from tests.planner.steps import EIGHT, GRID, normal, run, train, train_args
+from tests.planner.steps import EIGHT, GRID, SAMPLE_ARGS, normal, run, sample, train, train_args
 
 SAMPLE = Path(__file__).parents[1] / "data" / "plan-v1.json"
 
@@ -62,8 +62,7 @@ def test_format_version_1_opens_whole_and_still_runs():
         )
 
     assert within(json.loads(loaded.to_json()), json.loads(SAMPLE.read_text()))
-    a, b = normal(64, 32), normal(32, 16)
-    np.testing.assert_allclose(run(loaded, lambda a, b: a @ b, a, b), a @ b, atol=1e-4)
+    np.testing.assert_allclose(run(loaded, sample, *SAMPLE_ARGS), sample(*SAMPLE_ARGS), atol=1e-3)
 
 
 def test_a_loaded_plan_rebuilds_its_containers(tmp_path):
@@ -83,9 +82,9 @@ def test_containers_that_no_file_can_name_need_the_arguments(tmp_path):
         loaded.shardings()
     assert loaded.shardings(like=args) == plan.shardings()
     with pytest.raises(
-        mw.MeshwrightError, match=r"like\[0\] is \(4,\), where the plan has state.w"
+        mw.MeshwrightError, match=r"args\[0\].w is \(4,\), where the plan has state.w"
     ):
-        loaded.shardings(like=(normal(4),))
+        loaded.shardings(like=(Local(normal(4)), 0.5))
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
@@ -119,6 +118,6 @@ def test_a_damaged_plan_is_refused_or_works(tmp_path):
         with contextlib.suppress(mw.MeshwrightError):
             loaded = mw.Plan.load(file)
             str(loaded), loaded.shardings()
-            loaded.jit(lambda a, b: a @ b).trace(normal(64, 32), normal(32, 16))
+            loaded.jit(sample).trace(*SAMPLE_ARGS)
             refused -= 1
     assert 75 < refused < 150

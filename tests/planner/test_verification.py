@@ -86,6 +86,13 @@ def test_small_and_odd_faults_are_differences(wrong):
         mw.verify(wrong, lambda x: x)(jax.device_put(normal(8), on("a")))
 
 
+def test_one_slight_stray_in_a_large_array_is_no_difference_but_a_gross_one_is():
+    x = jax.device_put(normal(4096), on("a"))
+    assert mw.verify(lambda x: x.at[7].add(1e-3), lambda x: x)(x)
+    with pytest.raises(mw.Mismatch, match=r"the worst at \[7\]"):
+        mw.verify(lambda x: x.at[7].add(1.0), lambda x: x)(x)
+
+
 def test_it_never_passes_on_nothing():
     with pytest.raises(mw.MeshwrightError, match="ran on one device"):
         mw.verify(jnp.sin)(normal(8))

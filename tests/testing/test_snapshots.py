@@ -1,9 +1,14 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import meshwright as mw
 from meshwright.cli.main import main
+from meshwright.gates.profile import FORMAT
+from meshwright.gates.store import open_profile
+from meshwright.model import saved
 from meshwright.testing.snapshots import Snapshots
 from tests.gates.steps import GATHER, NARROW, flat, report_of
 
@@ -38,6 +43,15 @@ def test_moved_lines_and_another_checkout_change_nothing(tmp_path, recorded):
     shutil.copytree(tmp_path / "__meshwright__", other / "__meshwright__")
     assert take(other, "moved") == take(other, "moved", update=True) == []
     assert "train.py" not in recorded.read_text()
+
+
+def test_format_version_1_opens_whole_and_still_gates(tmp_path, recorded):
+    sample = Path(__file__).parents[1] / "data" / "snapshot-v1.json"
+    again = saved.to_json(open_profile(sample)[0].snapshot, FORMAT)
+    assert json.loads(again).items() >= json.loads(sample.read_text()).items()
+    shutil.copy(sample, recorded)
+    with pytest.raises(AssertionError, match="all-gather"):
+        take(tmp_path, "gathers")
 
 
 def test_a_missing_snapshot_fails_and_is_not_written(tmp_path):

@@ -94,18 +94,19 @@ def _only_asking() -> bool:
     return any(frame.f_code.co_name in _ONLY_ASKING for frame in _frames())
 
 
-def _as_written(fun: Any) -> tuple[dict[int, str], Any]:
-    """The user's own argument paths and function, from before a framework wrapped them."""
+def _as_written(fun: Any) -> tuple[dict[int, str], Any, tuple[Any, ...] | None]:
+    """The user's own paths, function and arguments, from before a framework wrapped them."""
     if frame := _pmap_frame():
         local = frame.f_locals
         written = inspect.getclosurevars(local["infer_params"]).nonlocals["wrapped_fun"].f
-        return leaf_names(written, local["args"], local["kwargs"]), written
+        return leaf_names(written, local["args"], local["kwargs"]), written, local["args"]
     for frame in reversed(list(_frames())):
         local = frame.f_locals
         if owner(frame.f_code.co_filename) == "framework" and {"self", "args"} <= local.keys():
             written = local["self"] if hasattr(local["self"], "__wrapped__") else fun
-            return leaf_names(written, local["args"], local.get("kwargs", {})), written
-    return {}, None
+            names = leaf_names(written, local["args"], local.get("kwargs", {}))
+            return names, written, tuple(local["args"])
+    return {}, None, None
 
 
 def mesh_restorer() -> Callable[[], Any]:

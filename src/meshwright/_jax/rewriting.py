@@ -10,7 +10,7 @@ from jax._src import core, source_info_util
 from jax._src.sharding_impls import UNSPECIFIED
 
 from meshwright._jax.jaxprs import CALLS, EDGE, Site
-from meshwright.model.layout import Layout, partitions
+from meshwright.model.layout import Layout, partitions, trimmed
 
 _BODIES = frozenset({*CALLS.values(), "cond_jaxpr", "body_jaxpr"})
 _PLACING = {
@@ -33,9 +33,7 @@ class Edit:
 
 
 def spec_of(layout: Layout) -> jax.sharding.PartitionSpec:
-    """With no None at the end, as JAX writes the specs of results."""
-    length = max((dim + 1 for dim, axes in enumerate(layout) if axes), default=0)
-    return jax.sharding.PartitionSpec(*partitions(layout[:length]))
+    return jax.sharding.PartitionSpec(*partitions(trimmed(layout)))
 
 
 def run(closed: Any, edits: Mapping[Site, Edit], mesh: Any, args: Sequence[Any]) -> list[Any]:

@@ -18,6 +18,11 @@ from meshwright.model.source import Source
 
 T = TypeVar("T")
 _jit_trace = pjit.jit_trace
+DONATE_WITH_JAX = "jax.jit(..., donate_argnums=...)"
+_DONATING = {
+    "flax": "nnx.jit(..., donate_argnums=...)",
+    "equinox": "eqx.filter_jit(..., donate=...)",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +30,8 @@ class Program:
     """One call of a `jax.jit` function.
 
     Where a framework stands between the user and `jax.jit`, `written` is the user's own function,
-    and `names` gives the paths in the user's arguments, by a leaf's `id`.
+    `own_args` are the user's positional arguments, and `names` gives the paths in them by a leaf's
+    `id`.
     """
 
     fn: Any
@@ -33,6 +39,7 @@ class Program:
     kwargs: dict[str, Any]
     names: Mapping[int, str] = field(default_factory=dict)
     written: Any = None
+    own_args: tuple[Any, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -53,6 +60,7 @@ class Traced:
     donated: list[bool]
     donation_disabled: bool
     states_result_shardings: bool
+    how_to_donate: str
     inner: Any
 
 
@@ -108,7 +116,7 @@ def with_program(
 
     def intercept(jitted: Any, /, *inner_args: Any, **inner_kwargs: Any) -> Any:
         with replaced_here(pjit, "jit_trace", _jit_trace):
-            raise Finished(action(Program(jitted, inner_args, inner_kwargs, names, fn)))
+            raise Finished(action(Program(jitted, inner_args, inner_kwargs, names, fn, args)))
 
     try:
         with replaced_here(pjit, "jit_trace", intercept):
@@ -118,6 +126,12 @@ def with_program(
     finally:
         jax.jit(abs)  # each new jit puts the module's present `jit_trace` on the class of all jits
     return action(Program(jax.jit(fn), args, kwargs))
+
+
+def how_to_donate(program: Program) -> str:
+    """The option that donates, in the words of whatever jitted the function."""
+    outside = getattr(program.written, "framework", program.written)
+    return _DONATING.get(type(outside).__module__.partition(".")[0], DONATE_WITH_JAX)
 
 
 def is_staged(fn: Any) -> bool:
@@ -176,5 +190,6 @@ def trace(program: Program) -> Traced:
         states_result_shardings=any(
             isinstance(s, jax.sharding.Sharding) for s in traced._params["out_shardings"]
         ),
+        how_to_donate=how_to_donate(program),
         inner=traced,
     )

@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from meshwright.capture.choice import Chooser
 
 T = TypeVar("T")
+_MUST_TRACE = "make the function trace under jax.jit"
+_ILL_TYPED = (
+    "`meshwright check` lists every such error with its fix. jax.make_mesh makes Explicit axes; "
+    "with axis_types=(AxisType.Auto, ...) the compiler decides instead"
+)
 _AVOID_READ = (
     "large arrays stay abstract here. Move this read after the first step; pass the array as an "
     "argument if a jitted function closes over it; or use file.py:name, a function that returns "
@@ -120,7 +125,8 @@ class _Session:
         except AbstractRead as read:
             return _unaffordable(read)
         except Exception as error:
-            return _blamed(error, f"`{program.name}`", "make the function trace under jax.jit")
+            fix = _ILL_TYPED if type(error).__name__ == "ShardingTypeError" else _MUST_TRACE
+            return _blamed(error, f"`{program.name}`", fix)
 
     def run(self) -> NoReturn:
         try:

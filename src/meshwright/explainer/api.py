@@ -100,4 +100,5 @@ def _context(traced: Traced, lowered: Lowered, compiled: Compiled, capacity: int
         defined_at=traced.defined_at,
         donation_disabled=traced.donation_disabled,
         states_result_shardings=traced.states_result_shardings,
+        how_to_donate=traced.how_to_donate,
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from meshwright._jax.stages import DONATE_WITH_JAX
 from meshwright._jax.tagging import Flow, Value
 from meshwright.explainer.origins import Origin, at_line
 from meshwright.explainer.returns import return_line
@@ -61,6 +62,7 @@ class Context:
     defined_at: Source | None = None
     donation_disabled: bool = False
     states_result_shardings: bool = False
+    how_to_donate: str = DONATE_WITH_JAX
     traced: bool = True
     whole_shapes: bool = True
     total_bytes: int | None = None

@@ -85,7 +85,9 @@ def in_place(report: Report, paths: Sequence[str], allowed: Sequence[str]) -> Br
         *(culprits.of_copy(report, copy) for copy in copies),
     )
     message = f"{_title(report)} does not update in place"
-    return Breach(message, found, silenced=silenced) if found else None
+    reasons = sorted({copy.reason for copy in copies})
+    fix = f"if a copy is acceptable, pass allow={reasons!r}" if reasons else ""
+    return Breach(message, found, fix, silenced=silenced) if found else None
 
 
 def _named(report: Report, paths: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -21,7 +21,7 @@ BY_ANALYSIS = {
     "estimate": ("unknown-trips", "unknown-branch", "may-not-fit", "no-mesh"),
     "plan": (
         "plan-time-limit", "plan-needs-recompute", "plan-kept-shardings", "plan-replanned",
-        "plan-does-not-fit",
+        "plan-does-not-fit", "plan-one-device",
     ),
     "budgets": ("over-budget", "unchecked-budget"),
 }  # fmt: skip

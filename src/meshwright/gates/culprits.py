@@ -115,7 +115,7 @@ def of_argument(report: Report, path: str) -> Culprit:
     return Culprit(
         f"`{path}` is not donated, so no result can be written into it",
         next(filter(None, sources), None),
-        "donate it on the outermost jit, with jax.jit(..., donate_argnums=...)",
+        "donate it on the outermost jit, as with jax.jit(..., donate_argnums=...)",
         tuple(finding.message for finding in inner),
     )
 

@@ -95,6 +95,8 @@ def _donations(old: Snapshot, profile: Profile) -> Iterator[Change]:
     lost = [path for path, reused in old.in_place.items() if reused and now.get(path) is False]
     if lost:
         report = profile.report
+        sizes = {array.path: array.bytes for array in report.arrays} if report else {}
+        lost.sort(key=lambda path: -sizes.get(path, 0))
         causes = tuple(culprits.of_argument(report, path) for path in lost) if report else ()
         yield Change("donations lost", "count", 0, len(lost), "regression", causes)
 

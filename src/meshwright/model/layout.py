@@ -24,6 +24,11 @@ def layout_of(spec: Any, rank: int) -> Layout:
     return dims + whole(rank - len(dims))
 
 
+def trimmed(layout: Layout) -> Layout:
+    """Without its last dimensions that are whole, as JAX writes the specs of results."""
+    return layout[: max((dim + 1 for dim, axes in enumerate(layout) if axes), default=0)]
+
+
 def partitions(layout: Layout) -> tuple[Any, ...]:
     """The arguments of the `PartitionSpec` for a layout."""
     return tuple(axes[0] if len(axes) == 1 else axes or None for axes in layout)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,12 @@ import jax
 
 from meshwright._jax import jaxprs, stages, unplaced
 from meshwright._jax.extras import require_compiler
-from meshwright.checker.estimation import plausible, price, target_of_kind
+from meshwright.checker.estimation import price
 from meshwright.checker.failures import cannot_trace
 from meshwright.checker.results import Estimate
 from meshwright.graph.flatten import flatten
 from meshwright.graph.simplify import simplified
-from meshwright.hardware.target import Target, parse_target
+from meshwright.hardware.target import Target, parse_target, plausible, target_of_kind
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.finding import Finding, ranked
 from meshwright.model.units import parse_bytes
@@ -77,7 +77,7 @@ def plan(
     options = options_of(target, memory, mesh, pins, replace, confirm, time_limit)
 
     def planned(*args: Any, **kwargs: Any) -> Plan:
-        return stages.with_program(fn, args, kwargs, lambda call: plan_program(call, options, args))
+        return stages.with_program(fn, args, kwargs, lambda call: plan_program(call, options))
 
     return planned
 
@@ -107,10 +107,8 @@ def options_of(
 def plan_program(
     program: stages.Program,
     options: Options,
-    own_args: Sequence[Any] | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Plan:
-    """`own_args` are the user's positional arguments, where known."""
     progress(f"tracing {program.name}")
     given = _as_given(program)
     present = simplified(flatten(given)) if given else None
@@ -138,15 +136,17 @@ def plan_program(
     priced: Estimate | None = None
     if present and len(present.meshes) == 1 and math.prod(home.values()) == target.size > 1:
         priced = price(present, target, program.name)
-    framework = program.written is not None and own_args is not None
-    positions = containers.positions(program, made.arguments, own_args if framework else None)
+    alone = target.size == 1 and options.target is None
+    indices = containers.indices_of(program, made.arguments)
+    notes = [note for note, holds in ((_KEPT, keeps), (_ALONE, alone)) if holds]
     made = dataclasses.replace(
         made,
         present=priced,
-        findings=ranked((*made.findings, *([_KEPT] if keeps else []))),
-        containers=containers.encode(positions),
+        findings=ranked((*made.findings, *notes)),
+        positions=containers.by_position(indices),
+        containers=containers.encode(indices),
     )
-    vars(made)["_positions"] = positions  # the containers themselves, which need no decoding
+    vars(made)["_indices"] = indices  # the containers themselves, which need no decoding
     return made
 
 
@@ -156,6 +156,13 @@ _KEPT = Finding(
     None,
     "the jit's own in_shardings and out_shardings were kept, with their mesh",
     "let the plan choose these too, with replace=True (--replace)",
+)
+_ALONE = Finding(
+    "plan-one-device",
+    "note",
+    None,
+    "JAX has one device here, so there is nothing to split",
+    "name the machine to plan for, as in target='v5e:4x4' (--target)",
 )
 
 

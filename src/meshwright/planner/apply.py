@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from meshwright._jax import rewriting, unplaced
+from meshwright._jax.rejitting import with_body
 from meshwright._jax.stages import Program
 from meshwright.model.errors import MeshwrightError
 from meshwright.planner.constraints import edits_of
@@ -23,17 +24,25 @@ def planned(plan: Plan, fn: Callable[..., Any], mesh: Any) -> Any:
 
     def body(call: Program) -> Any:
         trace, graph = traced(call, plan.mesh_shape)
-        require_same_arguments(plan.arguments, graph.arguments)
-        require_same_program(plan.program, graph)
+        try:
+            require_same_arguments(plan.arguments, graph.arguments)
+            require_same_program(plan.program, graph)
+        except MeshwrightError as error:
+            if call.name == plan.function:
+                raise
+            other = f"this plan is for `{plan.function}`, and `{call.name}` needs its own"
+            raise MeshwrightError(error.message, other, error.source) from None
         leaves = jax.tree.leaves(unplaced.dynamic(call))
         for leaf, array in zip(leaves, plan.arguments, strict=True):
             theirs = jax.typeof(leaf).sharding.mesh
             if not theirs.empty and theirs != mesh.abstract_mesh:
+                kind = " with Explicit axes" if theirs.explicit_axes else ""
                 raise MeshwrightError(
-                    f"{array.path} is on {theirs}, and the plan is for {mesh.abstract_mesh}",
-                    "move the arguments first: jax.device_put(args, plan.shardings())",
+                    f"{array.path} is on the mesh {dict(theirs.shape)}{kind}, and the plan is for "
+                    f"{plan.mesh_shape}",
+                    "move the arguments with plan.device_put(args), outside any jax.set_mesh",
                 )
         results = rewriting.run(trace.signature.jaxpr, edits_of(plan, graph, mesh), mesh, leaves)
         return jax.tree.unflatten(trace.result_tree, results)
 
-    return unplaced.with_body(fn, body)
+    return with_body(fn, body)

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 
 from meshwright._jax import stages, unplaced
-from meshwright.checker.estimation import target_of_kind
+from meshwright.hardware.target import target_of_kind
 from meshwright.planner.api import options_of, plan_program
+from meshwright.planner.devices import placed
 from meshwright.planner.plan import Plan
 
 
@@ -41,13 +42,11 @@ class Autosharded:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key = self._key(args, kwargs)
         if key not in self._made:
-            make = functools.partial(self._make, args)
-            self._made[key] = stages.with_program(self._fn, args, kwargs, make)
+            self._made[key] = stages.with_program(self._fn, args, kwargs, self._make)
         self.plan, planned, shardings = self._made[key]
-        if stages.is_jit(
-            planned
-        ):  # a framework updates its arguments, so it must get the originals
-            args = jax.tree.map(_place, shardings, args, is_leaf=lambda each: each is None)
+        # A framework updates its arguments in place, so it must get the originals.
+        if stages.is_jit(planned):
+            args = placed(args, shardings)
         return planned(*args, **kwargs)
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
@@ -62,7 +61,7 @@ class Autosharded:
         leaves, tree = jax.tree.flatten(traced)
         return tree, *static, *map(_type, leaves)
 
-    def _make(self, args: tuple[Any, ...], call: stages.Program) -> tuple[Plan, Any, Any]:
+    def _make(self, call: stages.Program) -> tuple[Plan, Any, Any]:
         options = self._options
         mesh = options.mesh if isinstance(options.mesh, jax.sharding.Mesh) else None
         if options.target is None and mesh is None:
@@ -70,7 +69,7 @@ class Autosharded:
             options = dataclasses.replace(options, target=attached)
         if jax.process_count() > 1:
             options = dataclasses.replace(options, time_limit=math.inf)
-        plan = plan_program(call, options, args)
+        plan = plan_program(call, options)
         for finding in plan.findings:
             if finding.severity != "note":
                 where = f"{finding.source}: " if finding.source else ""
@@ -81,14 +80,3 @@ class Autosharded:
 def _type(leaf: Any) -> Hashable:
     aval = jax.typeof(leaf)
     return aval.shape, aval.dtype
-
-
-def _place(sharding: Any, leaf: Any) -> Any:
-    # A Python number stays one, and keeps its weak type.
-    if (
-        sharding is None
-        or not hasattr(leaf, "dtype")
-        or getattr(leaf, "sharding", None) == sharding
-    ):
-        return leaf
-    return jax.device_put(leaf, sharding)

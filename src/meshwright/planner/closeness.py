@@ -12,6 +12,8 @@ import numpy as np
 _ROUNDINGS, _LARGEST_SHARE = 200, 0.02
 #: Or by this many times what the result moves when the inputs move by one rounding.
 _SENSITIVITY = 8
+#: Adam divides a gradient by its own size, so the odd element near zero strays much further.
+_STRAYS = 1e-3
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,9 @@ def compared(
     else:
         share = min(_ROUNDINGS * float(jnp.finfo(want.dtype).eps), _LARGEST_SHARE)
         wrong = errors > share * _largest(np.abs(theirs))
+        slight = errors.max() <= _LARGEST_SHARE * _largest(np.abs(theirs))
+        if slight and wrong.mean() <= _STRAYS:
+            return Comparison(path, float(errors.max()))
         if wrong.any():  # a result that is all rounding, as a gradient that cancels, has no scale
             wrong &= errors > _SENSITIVITY * _largest(_distance(nudged(), want))
     if not wrong.any():

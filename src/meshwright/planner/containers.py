@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from meshwright._jax.stages import Program, leaf_names
+from meshwright._jax.stages import Program
 from meshwright._jax.unplaced import dynamic
 from meshwright.model.errors import MeshwrightError
-from meshwright.planner.plan import Planned
+from meshwright.planner.plan import Plan, Planned
 
 _PLAIN: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, dict)}
 _PLAIN["NoneType"] = type(None)
@@ -26,60 +27,54 @@ class _Unsayable(Exception):
     """An object that text cannot stand for."""
 
 
-def positions(program: Program, arguments: Sequence[Planned], own: Sequence[Any] | None) -> Any:
-    """The positional arguments, with each array's index in its place and None for the static.
-
-    `own` are the user's, where a framework made other arguments of them.
-    """
-    if own is None:
+def indices_of(program: Program, arguments: Sequence[Planned]) -> Any:
+    """The positional arguments, with each array's index in its place and None for the static."""
+    if program.own_args is None:
         leaves, tree = jax.tree.flatten(dynamic(program)[0])
         return jax.tree.unflatten(tree, range(len(leaves)))
-    names = leaf_names(program.written, tuple(own), {})
     indices = {array.path: n for n, array in enumerate(arguments)}
-    return jax.tree.map(lambda leaf: indices.get(names.get(id(leaf), "")), tuple(own))
+    return jax.tree.map(lambda x: indices.get(program.names.get(id(x), "")), program.own_args)
 
 
-def positions_like(arguments: Sequence[Planned], like: Sequence[Any]) -> Any:
-    """The same, for arguments whose arrays come in the plan's order. Others count as static."""
-    pending = list(enumerate(arguments))[::-1]
+def by_position(indices: Any) -> dict[str, int]:
+    return {jax.tree_util.keystr(path): n for path, n in jax.tree.leaves_with_path(indices)}
 
-    def position(path: Any, leaf: Any) -> int | None:
-        shaped = hasattr(leaf, "shape")
-        if pending and getattr(leaf, "shape", ()) == pending[-1][1].shape:
-            return pending.pop()[0] if shaped or isinstance(leaf, int | float | complex) else None
-        if shaped:
-            expected = f"{pending[-1][1].path} of {pending[-1][1].shape}" if pending else "no more"
+
+def indices_like(plan: Plan, like: Sequence[Any]) -> Any:
+    """The same, in the containers of `like`."""
+    fix = "pass the tuple of all the positional arguments that the plan was made for"
+    if not isinstance(like, tuple | list):
+        raise MeshwrightError(f"expected a tuple of arguments, not {type(like).__name__}", fix)
+    given = {jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tuple(like))}
+    for position, n in plan.positions.items():
+        array = plan.arguments[n]
+        if position not in given or np.shape(given[position]) != array.shape:
+            found = f"is {np.shape(given[position])}" if position in given else "is missing"
             raise MeshwrightError(
-                f"like{jax.tree_util.keystr(path)} is {leaf.shape}, where the plan has {expected}",
-                "pass the tuple of positional arguments that the plan was made for",
+                f"args{position} {found}, where the plan has {array.path} of {array.shape}", fix
             )
-        return None
-
-    return jax.tree.map_with_path(position, tuple(like))
+    return jax.tree.unflatten(jax.tree.structure(tuple(like)), map(plan.positions.get, given))
 
 
 def encode(indices: Any) -> str | None:
     """None if some container that holds an array cannot be written down."""
-    leaves, tree = jax.tree.flatten(indices)
     try:
-        return json.dumps([leaves, _encode_tree(tree)], separators=(",", ":"))
+        return json.dumps(_encode_tree(jax.tree.structure(indices)), separators=(",", ":"))
     except _Unsayable:
         return None
 
 
-def decode(text: str | None, count: int) -> Any:
-    """The tree that `encode` was given, whose indices must be below `count`."""
+def decode(plan: Plan) -> Any:
+    """The tree of indices that the plan's containers were encoded from."""
     try:
-        if text is None:
-            raise _Unsayable("they hold objects that a file cannot")
-        leaves, tree = json.loads(text)
-        if not all(type(n) is int and 0 <= n < count for n in leaves):
-            raise _Unsayable("the file is damaged")
-        return jax.tree.unflatten(_decode_tree(tree), leaves)
+        if plan.containers is None:
+            raise _Unsayable("they hold functions or other objects that JSON cannot name")
+        tree = _decode_tree(json.loads(plan.containers))
+        return jax.tree.unflatten(tree, plan.positions.values())
     except Exception as error:  # a container's own code runs on what the file says
         raise MeshwrightError(
             f"a loaded plan cannot rebuild the containers of its arguments: {error}",
-            "pass the arguments, as in plan.shardings(like=args)",
+            "pass the arguments, as in plan.shardings(like=args) or plan.device_put(args)",
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Put a plan's mesh on real devices."""
+"""Put a plan's mesh, and arguments, on real devices."""
 
 import math
 from collections.abc import Sequence
@@ -22,9 +22,10 @@ def mesh_on(plan: Plan, devices: Sequence[Any] | Mesh | None) -> Mesh:
     given: Any = jax.devices() if devices is None else getattr(devices, "devices", devices)
     listed = list(np.asarray(given, object).flat)
     if len(set(listed)) != (count := math.prod(shape)) or len(listed) != count:
+        simulate = f"; JAX_NUM_CPU_DEVICES={count} simulates them" if len(listed) < count else ""
         raise MeshwrightError(
             f"the plan is for {plural(count, 'device')} ({plan.target}), not {len(set(listed))}",
-            f"pass devices= with {count} of them, or plan for the devices that you have",
+            f"pass devices= with {count} of them, or plan for those that you have{simulate}",
         )
     grid = _on_links(plan, listed)
     return (
@@ -32,6 +33,17 @@ def mesh_on(plan: Plan, devices: Sequence[Any] | Mesh | None) -> Mesh:
         if grid is None
         else Mesh(grid, names, types)
     )
+
+
+def placed(args: tuple[Any, ...], shardings: tuple[Any, ...]) -> tuple[Any, ...]:
+    def place(sharding: Any, leaf: Any) -> Any:
+        # A Python number stays one, and keeps its weak type.
+        stays = sharding is None or not hasattr(leaf, "dtype")
+        if stays or getattr(leaf, "sharding", None) == sharding:
+            return leaf
+        return jax.device_put(leaf, sharding)
+
+    return jax.tree.map(place, shardings, args, is_leaf=lambda each: each is None)
 
 
 def _on_links(plan: Plan, devices: list[Any]) -> np.ndarray | None:

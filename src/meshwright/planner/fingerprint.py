@@ -102,7 +102,7 @@ def require_same_arguments(planned: Sequence[Planned], arguments: Sequence[Value
             raise MeshwrightError(
                 f"{array.path} was {_type(array.dtype, array.shape)} when the plan was made, and "
                 f"is now {_type(value.type.dtype, value.shape)}",
-                REPLAN,
+                f"keep to one shape, or {REPLAN}; mw.autoshard makes one for each shape",
             )
 
 
@@ -113,7 +113,7 @@ def require_same_program(planned: Fingerprint, graph: Graph) -> None:
         if before != after:
             raise MeshwrightError(
                 f"{changed}: where it had {before or 'ended'}, it now has {after or 'ended'}",
-                f"{REPLAN}; another version of JAX can also trace it differently",
+                f"{REPLAN}; another version of JAX or of a framework can also trace it differently",
                 op.source if op else None,
             )
     if planned.wiring != now.wiring:

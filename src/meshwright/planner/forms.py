@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.graph.nodes import Op, Pin
-from meshwright.model.layout import Axes, AxisSizes, Layout, axes_in, ways
+from meshwright.model.layout import Axes, AxisSizes, Layout, ways
+from meshwright.planner.hazards import is_safe, may_split, scattered_sums
 from meshwright.planner.substitutes import PER_DEVICE
 from meshwright.rules.placement import Assignment, Placement, placement, project
 from meshwright.rules.rule import Factor, Rule
@@ -16,9 +17,6 @@ _LONG_SHARD = 64
 #: Windows change a dimension's size, so it seldom divides. Shards this long are still worth having.
 _SHORT_SHARD = 4
 _EVEN = frozenset({"argument", "result", "manual_enter", "manual_exit"}) | PER_DEVICE
-#: How many split factors an operation may sum over, and still have XLA scatter the sum at once.
-_SCATTERS = dict.fromkeys(("conv_general_dilated", "gather", "scatter-add", "reduce_sum"), 1)
-_SCATTERS["dot_general"] = 8
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -65,37 +63,21 @@ class Forms:
         facts = pin, frozenset(axis for value in values for axis in value.manual)
         quick = rule, facts, op.operands[0].type.dtype if op.operands else None
         if quick not in self._quick:
-            splittable = tuple(f for f in rule.factors if _may_split(op, rule, f))
+            splittable = tuple(f for f in rule.factors if may_split(op, rule, f))
             sends = rule.sends or any(factor.halo for factor in splittable)
+            summed = any(factor.kind == "summed" for factor in rule.factors)
             key = (
                 repr(rule),
                 tuple((f.size, f.halo, f.axes, f in splittable) for f in rule.factors),
                 tuple(value.type.text if sends else value.shape for value in values),
-                (rule.sends, op.name in _EVEN, _SCATTERS.get(op.name, 0), facts),
+                (rule.sends, op.name in _EVEN, facts),
+                # Only operations that sum have hazards that depend on their settings.
+                (op.name, op.settings) if summed else None,
             )
             unit = Rule(rule.operands, rule.results, rule.family, 1.0, rule.sends)
-            form = Form(op, unit, splittable, op.name in _EVEN, _SCATTERS.get(op.name, 0), pin)
+            form = Form(op, unit, splittable, op.name in _EVEN, scattered_sums(op), pin)
             self._quick[quick] = self._distinct.setdefault(key, form)
         return self._quick[quick]
-
-
-def _may_split(op: Op, rule: Rule, factor: Factor) -> bool:
-    """Some splits are legal, but XLA gets them wrong, or gathers or sums the whole array."""
-    if factor.kind == "whole" or factor.axes is not None:
-        return False
-    match op.name:
-        case "concatenate":
-            return factor not in rule.results[0][op.params["dimension"]]
-        case "scan_stack":
-            return factor not in rule.results[0][0]
-        case "dynamic_update_slice":
-            dims = zip(rule.operands[0], op.operands[1].shape, strict=True)
-            return all(size in (1, factor.size) for dim, size in dims if factor in dim)
-        case "select_and_scatter" | "select_and_scatter_add":  # wrong where windows overlap shards
-            return not factor.halo
-        case "ffi_call" | "pallas_call":  # XLA cannot split a kernel, whatever its rule says
-            return False
-    return True
 
 
 def all_ways(form: Form, sizes: AxisSizes) -> list[Way]:
@@ -143,7 +125,7 @@ def _place(
 ) -> Placement | None:
     """A `chosen` way is held to a higher standard than one that an operand imposes."""
     split = {factor: axes for factor, axes in assignment.items() if axes}
-    if not form.pin and not _is_safe(form, split, sizes):
+    if not form.pin and not is_safe(form.op, form.rule, split, sizes):
         return None
     fixed = {factor: factor.axes for factor in form.rule.factors if factor.axes}
     way = placement(form.op, form.rule, split | fixed, sizes)
@@ -157,22 +139,6 @@ def _place(
             if size % count and (form.even or size < count * (shortest if chosen else 1)):
                 return None
     return way
-
-
-def _is_safe(form: Form, split: Assignment, sizes: AxisSizes) -> bool:
-    """Whether XLA can be trusted with a split."""
-    for factor, axes in split.items():
-        # Shards thinner than a halo have given wrong gradients. Picking a row from shards of one
-        # row can crash the partitioner.
-        picks = form.op.name == "slice" and factor.kind == "summed"
-        if factor.size < ways(axes, sizes) * max(factor.halo, 1 + picks):
-            return False
-    if any(factor.kind == "summed" and factor.halo for factor in split):
-        # A kernel's gradient that is split by rows is summed over all devices, which is wrong
-        # where some hold the same rows, and is gathered if its features are split too.
-        summed = (axes for factor, axes in split.items() if factor.kind == "summed")
-        return ways(axes_in(summed), sizes) == ways(sizes, sizes)
-    return True
 
 
 def _honours(layout: Layout, pin: Pin) -> bool:

@@ -1,6 +1,5 @@
 """The layouts that the user fixes for arguments, by path."""
 
-import difflib
 import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshwright.graph.nodes import Pin, Value
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import AxisSizes, axes_in, format_spec, layout_of, ways
+from meshwright.model.spelling import did_you_mean
 from meshwright.planner.state import keys_of
 
 
@@ -37,8 +37,10 @@ def pin_arguments(arguments: Sequence[Value], pins: Mapping[str, Any]) -> None:
             if fnmatch.fnmatchcase(own, pattern) or fnmatch.fnmatchcase(own, f"{pattern}/*")
         ]
         if not found:
-            near = difflib.get_close_matches(pattern, paths, n=1, cutoff=0)
-            hint = f"did you mean {near[0].replace('/', '.')}?" if near else "leave pins out"
+            keys = [own.split("/") for own in paths]
+            known = {".".join(each[: n + 1]): None for each in keys for n in range(len(each))}
+            roots = ", ".join(dict.fromkeys(each[0] for each in keys)) or "none"
+            hint = did_you_mean(pattern.replace("/", "."), known) or f"the arguments are {roots}"
             raise MeshwrightError(f"no argument has the path {path!r}", hint)
         chosen.update(dict.fromkeys(found, getattr(sharding, "spec", sharding)))
     for value, spec in chosen.items():

@@ -5,16 +5,16 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from meshwright.checker.results import Estimate
 from meshwright.model import saved
 from meshwright.model.errors import MeshwrightError
-from meshwright.model.files import write_atomically
+from meshwright.model.files import read_bytes
 from meshwright.model.finding import Finding
 from meshwright.model.layout import Layout
 from meshwright.model.placed import Placed
-from meshwright.model.printable import Printable
+from meshwright.model.result import Result
 from meshwright.model.source import Source
 
 FORMAT = saved.Format("meshwright-plan", version=1)
@@ -98,11 +98,11 @@ class Fingerprint:
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Printable):
+class Plan(Result):
     """A mesh and shardings for one function, on one target.
 
         plan = mw.plan(step, target="v5e:8x8")(state, batch)
-        state, batch = jax.device_put((state, batch), plan.shardings())
+        state, batch = plan.device_put((state, batch))
         state, loss = plan.jit(step)(state, batch)
 
     `memory_bytes` is the limit that it was made under. No layout in the search is cheaper by more
@@ -110,6 +110,7 @@ class Plan(Printable):
     """
 
     _view = "plan"
+    _format = FORMAT
 
     function: str
     target: str
@@ -126,14 +127,15 @@ class Plan(Printable):
     compiled: Confirmation | None = None
     constraints: tuple[Constraint, ...] = ()
     program: Fingerprint = field(default=Fingerprint((), (), ""))
+    positions: dict[str, int] = field(default_factory=dict)
     containers: str | None = None
 
     @functools.cached_property
-    def _positions(self) -> Any:
+    def _indices(self) -> Any:
         """The positional arguments, with each array replaced by its index in `arguments`."""
         from meshwright.planner.containers import decode
 
-        return decode(self.containers, len(self.arguments))
+        return decode(self)
 
     @property
     def in_specs(self) -> tuple[Any, ...]:
@@ -142,7 +144,7 @@ class Plan(Printable):
 
         from meshwright._jax.rewriting import spec_of
 
-        return jax.tree.map(lambda n: spec_of(self.arguments[n].layout), self._positions)
+        return jax.tree.map(lambda n: spec_of(self.arguments[n].layout), self._indices)
 
     def mesh(self, devices: Any = None) -> Any:
         """The `jax.sharding.Mesh` over `devices`, by default all of JAX's.
@@ -164,13 +166,19 @@ class Plan(Printable):
         import jax
 
         from meshwright._jax.rewriting import spec_of
-        from meshwright.planner.containers import positions_like
+        from meshwright.planner.containers import indices_like
 
         mesh = self.mesh(devices)
-        positions = self._positions if like is None else positions_like(self.arguments, like)
+        indices = self._indices if like is None else indices_like(self, like)
         return jax.tree.map(
-            lambda n: jax.NamedSharding(mesh, spec_of(self.arguments[n].layout)), positions
+            lambda n: jax.NamedSharding(mesh, spec_of(self.arguments[n].layout)), indices
         )
+
+    def device_put(self, args: Sequence[Any], devices: Any = None) -> tuple[Any, ...]:
+        """The positional arguments, with each array moved to its place and all else as it is."""
+        from meshwright.planner.devices import placed
+
+        return placed(tuple(args), self.shardings(devices, like=args))
 
     def jit(self, fn: Callable[..., Any], devices: Any = None) -> Any:
         """`fn` under this plan, as a `jax.jit` function with `fn`'s donation and static arguments.
@@ -181,26 +189,16 @@ class Plan(Printable):
 
         return planned(self, fn, self.mesh(devices))
 
-    def to_json(self) -> str:
-        return saved.to_json(self, FORMAT)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_json()` to a file, whole or not at all."""
-        write_atomically(path, self.to_json())
-
     @classmethod
-    def from_json(cls, text: str | bytes, name: str = "the text") -> "Plan":
+    def from_json(cls, text: str | bytes, name: str = "the text") -> Self:
         plan = saved.from_json(cls, text, FORMAT, name)
         if fault := _inconsistency(plan):
             raise MeshwrightError(f"{name} is damaged: {fault}", "make the plan again")
         return plan
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        return cls.from_json(saved.read_bytes(path), str(path))
-
-    def __repr__(self) -> str:
-        return str(self)
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls.from_json(read_bytes(path), str(path))
 
 
 def _inconsistency(plan: Plan) -> str | None:
@@ -225,6 +223,8 @@ def _inconsistency(plan: Plan) -> str | None:
         axes = [axis for dim in layout for axis in dim]
         if len(set(axes)) < len(axes) or not plan.mesh_shape.keys() >= set(axes):
             return f"the layout {layout} does not fit its mesh {plan.mesh_shape}"
+    if not all(0 <= number < len(plan.arguments) for number in plan.positions.values()):
+        return "it places an argument that it does not have"
     if not all(0 <= number < len(plan.program.operations) for number in plan.program.order):
         return "its program lists an unknown operation"
     return None

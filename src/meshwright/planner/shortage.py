@@ -17,6 +17,7 @@ from meshwright.planner.search import Arrangement, Search, Trial
 from meshwright.planner.state import keys_of
 
 _BLAMED = 4
+_FRESH = "results that replace no donated argument"
 
 
 def tightest(search: Search, trials: list[Trial]) -> Trial:
@@ -39,11 +40,15 @@ def no_fit(search: Search, least: Trial) -> NoFit:
             f"use {enough}, the smallest target on which it fits; or make the values above smaller"
         )
     else:
-        fix = "use a smaller batch, donate the state, or recompute with jax.checkpoint"
+        fix = "use a smaller batch, or recompute with jax.checkpoint"
         if search.sizes:
             fix += "; the mesh is fixed, so no larger target was tried"
         elif largest:
             fix += f"; it fits no target up to {largest} either"
+    if blamed and blamed[0][0][0] == _FRESH:
+        fix = f"donate the state, so that the results can take its place; or {fix}"
+    if limit < 1024:
+        fix = f"a bare number is in bytes, so perhaps you meant '{limit}GiB'; or {fix}"
     error = NoFit(
         f"`{search.subject.name}` does not fit in {format_bytes(limit)} a device on "
         f"{search.target}: the tightest layout found needs an estimated {format_bytes(needed)}, "
@@ -63,7 +68,7 @@ def _largest(arranged: Arrangement) -> list[tuple[tuple[str, Source | None], int
     for value in graph.arguments:
         name = f"the argument `{keys_of(value.path or '?')[0]}`"
         sizes[name, None] += value.type.bytes(layouts[value], graph.sizes)
-    sizes["results that replace no donated argument", None] = arranged.memory.output_bytes
+    sizes[_FRESH, None] = arranged.memory.output_bytes
     sizes["constants", None] = sum(v.type.bytes(layouts[v], graph.sizes) for v in graph.constants)
     for buffer in arranged.memory.at_peak:
         value, source = buffer.value, buffer.op.source if buffer.op else None

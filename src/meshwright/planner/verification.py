@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright._jax import rewriting, unplaced
+from meshwright._jax.rejitting import with_body
 from meshwright._jax.stages import Program, function_name
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.units import plural
@@ -131,7 +132,7 @@ class _OnOneDevice:
     """Runs a function without its constraints, whose bare specs are meant for `mesh`."""
 
     def __init__(self, fn: Callable[..., Any], mesh: Any) -> None:
-        self.fn, self.sizes = unplaced.with_body(fn, self._body), dict(mesh.shape)
+        self.fn, self.sizes = with_body(fn, self._body), dict(mesh.shape)
         #: That of the coarsest float that the function computes with.
         self.epsilon = 0.0
 

@@ -8,14 +8,14 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from meshwright.checker.results import Estimate
-from meshwright.model.layout import format_spec, format_type, whole
+from meshwright.model.layout import format_spec, format_type, trimmed, whole
 from meshwright.model.units import format_bytes
 from meshwright.planner.plan import Candidate, Link, Plan, Planned
 from meshwright.planner.state import keys_of
 from meshwright.render.terminal import finding_view, hanging, table
 from meshwright.render.words import format_flops, format_mesh, format_seconds
 
-_ROWS = 16
+_ROWS, _PATH_WIDTH = 16, 52
 
 
 def view(plan: Plan, everything: bool = False) -> Group:
@@ -23,7 +23,9 @@ def view(plan: Plan, everything: bool = False) -> Group:
     fresh = [result for result in plan.results if result.updates is None and result.shape]
     parts: list[RenderableType] = [summary(plan)]
     for title, arrays in ("Arguments", plan.arguments), ("Other results", fresh):
-        columns = "~path", ">arrays", "~type", "~spec", ">a device"
+        # A path is for pasting into a pin, so it is broken only if it is very long.
+        long = any(len(".".join(keys_of(array.path))) > _PATH_WIDTH for array in arrays)
+        columns = "~path" if long else "path", ">arrays", "~type", "~spec", ">a device"
         parts += table(title, columns, _grouped(arrays), _array_row, rows, "with --all")
     if plan.candidates[1:]:
         title = "Meshes, by the search's own measure, which also charges for hidden communication"
@@ -128,7 +130,7 @@ def _array_row(group: list[Planned]) -> list[str]:
         ".".join(keys[0] if len(set(keys)) == 1 else "*" for keys in paths),
         str(len(group)),
         format_type(first.dtype, first.shape, whole(len(first.shape))),
-        format_spec(first.layout),
+        format_spec(trimmed(first.layout)),
         format_bytes(first.bytes * len(group)),
     ]
 

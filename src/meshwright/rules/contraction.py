@@ -79,7 +79,8 @@ def convolution(op: Op) -> Rule:
     for d, size in enumerate(image):
         if window[d] > out[d]:  # the gradient of a kernel slides one image over another
             spread = params["lhs_dilation"][d] > 1  # XLA has no halo exchange for this
-            factor = Factor(size, "whole") if spread else Factor(size, "summed", out[d] - 1)
+            halo = max(out[d] - 1, sum(map(abs, params["padding"][d])), int(size != window[d]))
+            factor = Factor(size, "whole") if spread else Factor(size, "summed", halo)
             rhs.append(factor)
             result.append(())
         else:

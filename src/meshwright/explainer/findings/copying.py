@@ -130,7 +130,7 @@ def _advice(cx: Context, first: Copying) -> tuple[tuple[str, ...], str]:
     """Why the copy is made, and the fix."""
     argument, verdict = first.argument, first.verdict
     path = argument.path if argument else None
-    donate = f"donate `{path}` with jax.jit(..., donate_argnums=...)"
+    donate = f"donate `{path}` with {cx.how_to_donate}"
     match first.copy.reason:
         case "not-donated":
             why = f"`{path}` is not donated, so this write must leave the caller's array as it was"

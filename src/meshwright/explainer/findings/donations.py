@@ -83,7 +83,7 @@ def missing_donations(cx: Context, fits: bool | None) -> Iterator[Finding]:
         source=cx.defined_at,
         message=f"{format_bytes(total)} of results could be written into "
         f"{names(argument.path for argument, _ in pairs)}",
-        fix="if the caller is done with them, donate them with jax.jit(..., donate_argnums=...)",
+        fix=f"if the caller is done with them, donate them with {cx.how_to_donate}",
         cost_bytes=total,
     )
 
