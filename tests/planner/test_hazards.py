@@ -70,6 +70,13 @@ def test_layouts_that_invite_a_wrong_convolution(groups, size, stride, image, ke
     assert mw.verify(mw.plan(fn, slow_links, mesh=GRID, pins=pins)(*args).jit(fn))(*args)
 
 
+def test_an_fft_runs_beside_a_gather_of_its_rows():
+    def step(x):
+        return jnp.fft.fft(x) + 1
+
+    assert agrees(step, normal(3, 64).astype("complex64"), mesh=GRID, pins={"x": P(None, "a")})
+
+
 def test_a_row_is_written_to_one_shard_only():
     def step(u):
         for spec in P(), P("a"):

@@ -33,7 +33,7 @@ def tightest(search: Search, trials: list[Trial]) -> Trial:
 def no_fit(search: Search, least: Trial) -> NoFit:
     assert least.arranged is not None
     limit, needed = int(search.limits.peak), int(least.peak)
-    blamed = _largest(least.arranged)
+    blamed, hurried = _largest(least.arranged), time.monotonic() >= search.deadline
     enough, largest = _smallest_target(search)
     if enough:
         fix = (
@@ -47,6 +47,8 @@ def no_fit(search: Search, least: Trial) -> NoFit:
             fix += f"; it fits no target up to {largest} either"
     if blamed and blamed[0][0][0] == _FRESH:
         fix = f"donate the state, so that the results can take its place; or {fix}"
+    if hurried:
+        fix = f"the search met its time limit, so raise that first; or {fix}"
     if limit < 1024:
         fix = f"a bare number is in bytes, so perhaps you meant '{limit}GiB'; or {fix}"
     error = NoFit(

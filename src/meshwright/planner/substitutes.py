@@ -95,14 +95,19 @@ def _integers(value: Value) -> list[int] | None:
 def substitute(op: Op, edit: Edit, mesh: Any) -> Callable[..., Sequence[Any]] | None:
     """A function of the equation's own `bind` and operands, if it needs one under `edit`."""
     layout = edit.writes.get(0)
-    if not layout or not any(layout):
-        return None
-    if op.name in PER_DEVICE:
+    if op.name in PER_DEVICE and layout:
         specs: dict[str, Any] = {
             "in_specs": tuple(spec_of(edit.reads[n][-1]) for n in range(len(op.operands))),
             "out_specs": tuple(spec_of(edit.writes[n]) for n in range(len(op.results))),
         }
-        return lambda bind, *xs: jax.shard_map(bind, mesh=mesh, check_vma=False, **specs)(*xs)
+
+        def per_device(bind: Callable[..., Any], *operands: Any) -> Sequence[Any]:
+            local = functools.partial(_in_row_order, bind) if op.name == "local_fft" else bind
+            return jax.shard_map(local, mesh=mesh, check_vma=False, **specs)(*operands)
+
+        return per_device
+    if not layout or not any(layout):
+        return None
     if op.name == "window":
         return lambda _, x, __: [lax.slice(x, **op.params)]
     if op.name == "overlay":
@@ -110,6 +115,18 @@ def substitute(op: Op, edit: Edit, mesh: Any) -> Callable[..., Sequence[Any]] | 
     if op.name.startswith(("scatter", "dynamic_update")) and not SPLIT_UPDATES_ARE_SOUND:
         return lambda bind, x, *rest: bind(lax.optimization_barrier(x), *rest)
     return None
+
+
+def _in_row_order(bind: Callable[..., Any], x: Any) -> tuple[Any]:
+    """The CPU's FFT fails on the memory order that a collective beside it can ask for."""
+
+    def flattened(array: Any) -> Any:
+        return lax.optimization_barrier(array.ravel()).reshape(array.shape)
+
+    def settled(array: Any) -> Any:
+        return lax.platform_dependent(array, cpu=flattened, default=lambda same: same)
+
+    return (settled(*bind(settled(x))),)
 
 
 def _overlay(params: Mapping[str, Any], _: Any, *operands: Any) -> list[Any]:
