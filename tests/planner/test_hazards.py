@@ -26,7 +26,8 @@ def agrees(fn, *args, **options):
     return mw.verify(mw.plan(fn, EIGHT, **options)(*args).jit(fn))(*args)
 
 
-@pytest.mark.parametrize("seed", range(8 * ROUNDS))
+# Seeds 11 and 88 put a collective beside an FFT.
+@pytest.mark.parametrize("seed", sorted({*range(8 * ROUNDS), 11, 88}))
 def test_random_ways_through_every_kind_of_layer(seed, monkeypatch):
     monkeypatch.setattr(search, "solve", programs.random_solver(seed))
     layers = [programs.LAYERS[n % len(programs.LAYERS)] for n in range(3 * seed, 3 * seed + 3)]
@@ -68,13 +69,6 @@ def test_layouts_that_invite_a_wrong_convolution(groups, size, stride, image, ke
     slow_links = mw.Target(mw.Chip("slow", "gpu", 1e6, None, 1e6, 1e4, 0, 8, 1e4), (8,))
     fn, pins = convolution(groups, stride), {"x": image, "kernel": kernel}
     assert mw.verify(mw.plan(fn, slow_links, mesh=GRID, pins=pins)(*args).jit(fn))(*args)
-
-
-def test_an_fft_runs_beside_a_gather_of_its_rows():
-    def step(x):
-        return jnp.fft.fft(x) + 1
-
-    assert agrees(step, normal(3, 64).astype("complex64"), mesh=GRID, pins={"x": P(None, "a")})
 
 
 def test_a_row_is_written_to_one_shard_only():

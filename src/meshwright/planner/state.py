@@ -1,7 +1,7 @@
 """Which result is the new value of which argument."""
 
+import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 from meshwright.graph.nodes import Graph, Value
@@ -19,28 +19,25 @@ def updates(graph: Graph, rules: Rules, result_paths: Sequence[str]) -> dict[int
     Both have one shape. Among rivals, the better match is made from the argument element by
     element, has more keys in common at the end of its path, or is donated.
     """
-    lineage = _lineages(graph, rules)
-    donated = set(graph.donated)
-    by_shape = defaultdict(list)
-    for position, value in enumerate(graph.arguments):
-        by_shape[value.shape].append((position, value, keys_of(value.path or "")[::-1]))
-    pairs = []
-    for index, (result, path) in enumerate(zip(graph.results, result_paths, strict=True)):
-        keys, parents = keys_of(path)[:0:-1], lineage.get(result, frozenset())
-        for position, value, theirs in by_shape[result.shape]:
-            related, same_type = value in parents, value.type.dtype == result.type.dtype
-            if same_type or (related and value in donated):
-                common = 0
-                while common < min(len(keys), len(theirs)) and keys[common] == theirs[common]:
-                    common += 1
-                rank = not related, -common, value not in donated, len(parents) * related
-                pairs.append((rank, index, position))
+    lineage, donated = _lineages(graph, rules), set(graph.donated)
+    keys = {value: keys_of(value.path or "")[::-1] for value in graph.arguments}
+    positions = {value: position for position, value in enumerate(graph.arguments)}
     found: dict[int, int] = {}
-    taken = set()
-    for _, index, position in sorted(pairs):
-        if index not in found and position not in taken:
-            found[index] = position
-            taken.add(position)
+    for related in True, False:
+        left = set(graph.arguments) - {graph.arguments[position] for position in found.values()}
+        pairs = []
+        for index, result in enumerate(graph.results):
+            own, parents = keys_of(result_paths[index])[:0:-1], lineage.get(result, frozenset())
+            for value in () if index in found else parents if related else left:
+                same_type = value.type.dtype == result.type.dtype
+                if value.shape == result.shape and (same_type or (related and value in donated)):
+                    common = len(os.path.commonprefix([own, keys[value]]))
+                    rank = -common, value not in donated, len(parents) * related
+                    pairs.append((rank, index, positions[value]))
+        for _, index, position in sorted(pairs):
+            if index not in found and graph.arguments[position] in left:
+                found[index] = position
+                left.remove(graph.arguments[position])
     return found
 
 
