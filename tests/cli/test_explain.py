@@ -26,6 +26,7 @@ def test_the_demo_finds_its_three_faults(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     for code in ("collective-in-loop", "needless-copy", "lost-donation"):
         assert f"\nwarning[{code}]" in done.stdout
+    assert "less time and" in done.stdout.partition("Plan for `train_step`")[2]
 
 
 def test_help_does_not_import_jax():

@@ -68,10 +68,10 @@ def two_layers(x, up, down):
 def test_a_programs_optimum_equals_brute_force(share):
     args, target = (shaped(512, 64), shaped(64, 2048), shaped(2048, 32)), parse_target("v5e:2x2")
     subject = stages.with_program(two_layers, args, {}, lambda p: subject_of(p, None, {}, None))
-    ledger = ledger_of(subject.graph, subject.rules, subject.groups, target.chip, recompute=False)
+    ledger = ledger_of(subject.graph, subject.rules, subject.groups, target.chip)
     costing = Costing(ledger, target, {"x": 4})
     free = solving.solve(costing.problem(Limits())).labels
-    limits = Limits(costing.levels(free).max() * share) if share else Limits()
+    limits = Limits(costing.levels(free, Limits()).max() * share) if share else Limits()
     assert solving.solve(costing.problem(limits)).value == pytest.approx(
         exhaustive(costing.problem(limits)), rel=1e-6
     )

@@ -87,7 +87,7 @@ def memory_of(
     outputs = {buffer for value in graph.results for buffer in run.held.get(value, ())}
     temporaries = [b for b in run.buffers if b.op is not None and b not in outputs]
     if recompute:
-        temporaries = [part for buffer in temporaries for part in _without_idling(buffer)]
+        temporaries = [part for buffer in temporaries for part in without_idling(buffer)]
     changes = [0] * (len(steps) + 2)
     for buffer in temporaries:
         changes[buffer.born] += buffer.bytes
@@ -106,7 +106,7 @@ def memory_of(
     )
 
 
-def _without_idling(buffer: Buffer) -> list[Buffer]:
+def without_idling(buffer: Buffer) -> list[Buffer]:
     """`buffer`, less its longest wait, if what it was made from is still there afterwards."""
     if buffer.made_from is None or not buffer.reads:
         return [buffer]

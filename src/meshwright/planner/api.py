@@ -25,6 +25,7 @@ from meshwright.planner.assembly import plan_of
 from meshwright.planner.confirmation import confirmed
 from meshwright.planner.costing import Limits
 from meshwright.planner.headroom import search_within
+from meshwright.planner.ledger import ledger_of
 from meshwright.planner.meshes import fixed_mesh
 from meshwright.planner.pins import checked_pins, require_fit
 from meshwright.planner.plan import Plan
@@ -120,10 +121,11 @@ def plan_program(
     subject = subject_of(program, sizes or home, options.pins, keeps)
     sizes = _agreed_mesh(sizes, subject.graph.meshes, target, bool(keeps))
     require_fit(subject.graph.arguments, sizes)
+    ledger = ledger_of(subject.graph, subject.rules, subject.groups, target.chip)
 
     def within(memory: int | None) -> Plan:
         deadline = time.monotonic() + options.time_limit
-        start = Search(subject, target, sizes, Limits(), False, deadline, progress)
+        start = Search(subject, target, sizes, Limits(), deadline, progress, ledger)
         search, trials = search_within(start, memory)
         best = winner(trials) or shortage.tightest(search, trials)
         if best.peak > search.limits.peak:

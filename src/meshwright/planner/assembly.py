@@ -86,7 +86,7 @@ def _caveats(search: Search, arranged: Arrangement, estimate: Estimate) -> Itera
             "give another",
             "raise time_limit (--time-limit), or fix the mesh; save one plan for all processes",
         )
-    if search.recompute:
+    if search.limits.recompute:
         kept = memory_of(arranged.graph, arranged.steps, arranged.layouts).peak_bytes
         if kept > search.limits.peak:
             yield Finding(

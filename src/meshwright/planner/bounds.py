@@ -43,7 +43,7 @@ class Messages:
         self.unary: list[np.ndarray] = []
         self.tables: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def bound(self, cost: np.ndarray, enough: float) -> float:
+    def bound(self, cost: np.ndarray, enough: float, sweeps: int = _MOST_SWEEPS) -> float:
         """No choice costs less than this. Work stops at `enough`, or when it no longer pays."""
         blocks, count = self.blocks, len(self.blocks.labels)
         self.unary = [blocks.of(cost, node) for node in range(count)]
@@ -52,7 +52,7 @@ class Messages:
         self.tables = [(np.ascontiguousarray(table.T), table) for table in tables]
         self._pass(1)
         history = [-np.inf] * 2
-        for _ in range(_MOST_SWEEPS):
+        for _ in range(sweeps):
             self._pass(-1)
             history.append(self._pass(1))
             if history[-1] >= enough or history[-1] - history[-3] <= _STALLED * abs(history[-1]):

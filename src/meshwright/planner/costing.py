@@ -15,6 +15,7 @@ from meshwright.planner.forms import Form, Way, all_ways, following
 from meshwright.planner.ledger import Holding, Ledger, Port, Transfer, Work
 from meshwright.planner.problem import Blocks, Link, Problem, Row
 from meshwright.planner.routes import Layouts, Routes
+from meshwright.planner.solving import quick_bound
 
 #: The share of its time that hidden communication is still charged. It competes for memory and
 #: its bandwidth, and the compiler hides less of it than it could, and some of what we call exposed.
@@ -22,10 +23,14 @@ HIDDEN_CHARGE = 0.8
 
 
 class Limits(NamedTuple):
-    """Bytes per device, at the peak and for the arguments alone."""
+    """Bytes per device, at the peak and for the arguments alone.
+
+    With `recompute`, the compiler is counted on to make cheap values twice.
+    """
 
     peak: float = math.inf
     arguments: float = math.inf
+    recompute: bool = False
 
 
 class Costing:
@@ -55,6 +60,11 @@ class Costing:
         self.local, self.blocking, self.hideable = np.zeros((3, self.blocks.size))
         self._add_up()
 
+    @functools.cached_property
+    def bound(self) -> float:
+        """No layout costs less, whatever the limits."""
+        return quick_bound(self.problem(Limits()))
+
     def way(self, track: int, labels: np.ndarray) -> Way:
         ways, index = self.ways[track]
         return ways[index[labels[self._node(track)]]]
@@ -65,36 +75,40 @@ class Costing:
         rows = [Row(self.hideable - self.local, 0.0, 1 - HIDDEN_CHARGE)]
 
         def missing_row(labels: np.ndarray) -> Row | None:
-            if limits == Limits():
+            if limits.peak == math.inf:
                 return None
-            levels = self.levels(labels)
+            levels = self.levels(labels, limits)
             if levels[0] > limits.arguments:
-                return Row(self.held_at(0), limits.arguments)
-            peak = int(levels.argmax())
-            return Row(self.held_at(peak), limits.peak) if levels[peak] > limits.peak else None
+                return Row(self.held_at(0, limits), limits.arguments)
+            if levels[peak := int(levels.argmax())] > limits.peak:
+                return Row(self.held_at(peak, limits), limits.peak)
+            return None
 
         return Problem(self.blocks, cost, rows, missing_row)
 
-    def levels(self, labels: np.ndarray) -> np.ndarray:
+    def levels(self, labels: np.ndarray, limits: Limits) -> np.ndarray:
         """The bytes that are held at each moment."""
         places = self.blocks.within(labels)
         sizes = np.array([0.0 if h is None else h[1][places[h[0]]] for h in self._holdings])
-        which, born, dies = self.ledger.lifetimes.T
+        which, born, dies = self._lifetimes(limits)
         length = dies.max(initial=0) + 2
         changes = np.bincount(born, sizes[which], length) - np.bincount(
             dies + 1, sizes[which], length
         )
         return changes.cumsum()
 
-    def held_at(self, moment: int) -> np.ndarray:
+    def held_at(self, moment: int, limits: Limits) -> np.ndarray:
         """The bytes that are held at one moment, as a linear function."""
-        which, born, dies = self.ledger.lifetimes.T
+        which, born, dies = self._lifetimes(limits)
         counts = np.bincount(which[(born <= moment) & (moment <= dies)])
         function = np.zeros(self.blocks.size)
         for number in np.flatnonzero(counts):
             if held := self._holdings[number]:
                 self.blocks.of(function, held[0])[:] += counts[number] * held[1]
         return function
+
+    def _lifetimes(self, limits: Limits) -> np.ndarray:
+        return (self.ledger.recomputed if limits.recompute else self.ledger.lifetimes).T
 
     def _node(self, track: int) -> int:
         return self.ledger.tracks[track].choice

@@ -131,6 +131,8 @@ def _place(
     way = placement(form.op, form.rule, split | fixed, sizes)
     if way is None or (form.pin and not chosen):
         return way
+    if not (chosen or form.even) and form.rule.family == "elementwise":
+        return way  # its arrays have the sizes of the one that it follows
     shortest = _SHORT_SHARD if any(factor.halo for factor in split) else _LONG_SHARD
     values = form.op.operands + form.op.results
     for value, layout in zip(values, way.operands + way.results, strict=True):

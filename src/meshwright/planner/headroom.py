@@ -32,13 +32,13 @@ def search_within(search: Search, memory: int | None) -> tuple[Search, list[Tria
     if capacity is None or (memory is not None and memory < capacity):
         return search, trials
     if best is None or _recomputing_frees_memory(best):
-        lenient = dataclasses.replace(search, recompute=True)
+        lenient = dataclasses.replace(search, limits=limits._replace(recompute=True))
         others = list(lenient.trials())
         rival = winner(others)
         if best is None or (rival and rival.seconds < best.seconds * (1 - _WORTH_RECOMPUTING)):
             search, trials, best = lenient, others, rival
     if best is None and memory is None:
-        search = dataclasses.replace(search, limits=Limits(capacity))
+        search = dataclasses.replace(search, limits=Limits(capacity, recompute=True))
         trials = list(search.trials())
     return search, trials
 

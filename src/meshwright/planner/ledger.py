@@ -1,12 +1,13 @@
 """All that a step costs, as a list of distinct items that holds for any mesh."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from meshwright.checker.memory import Memory, memory_of
+from meshwright.checker.memory import Buffer, memory_of, without_idling
 from meshwright.checker.partition import partition
 from meshwright.checker.timing import arithmetic_rate, hiding
 from meshwright.graph.nodes import Graph, Op, Region, Type, Value
@@ -74,7 +75,7 @@ class Ledger:
     """`work` and `transfers` count executions, and `light` is fused work in seconds if unsplit.
 
     Each row of `lifetimes` is a holding's index, and the first and last moment that it is held.
-    At moment 0 only the arguments are.
+    At moment 0 only the arguments are. `recomputed` is the same where cheap values are made twice.
     """
 
     tracks: list[Track] = field(default_factory=list)
@@ -84,16 +85,17 @@ class Ledger:
     transfers: Counter[tuple[Transfer, bool]] = field(default_factory=Counter)
     holdings: list[Holding] = field(default_factory=list)
     lifetimes: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), int))
+    recomputed: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), int))
 
 
-def ledger_of(graph: Graph, rules: Rules, groups: Groups, chip: Chip, *, recompute: bool) -> Ledger:
+def ledger_of(graph: Graph, rules: Rules, groups: Groups, chip: Chip) -> Ledger:
     ledger = Ledger()
     _lay_tracks(ledger, groups)
     values = (*graph.arguments, *graph.constants, *graph.results)
     layouts = {v: whole(len(v.shape)) for op in graph.ops for v in op.operands + op.results}
     layouts |= {value: whole(len(value.shape)) for value in values}
     steps = partition(graph, rules, layouts)
-    memory = memory_of(graph, steps, layouts, recompute=recompute)
+    memory = memory_of(graph, steps, layouts)
     can_hide, weights = hiding(graph, steps, chip), _weights(graph)
     users, lives = graph.users(), _Lives(graph)
 
@@ -126,15 +128,22 @@ def ledger_of(graph: Graph, rules: Rules, groups: Groups, chip: Chip, *, recompu
                 passes_on = rule.family == "view" and op.results and op.name != "loop_next"
                 readers = users.get(op.results[0], []) if passes_on else []
                 lives.add(Holding("copy", transfer, value.type), index, lives.end(op, readers))
-    for value, born, dies in _stored(graph, memory):
-        if value.shape and value in groups.makers:
-            lives.add(Holding("stored", port(value), value.type), born, dies)
+    passing = len(lives.rows)
+
+    def lifetimes(temporaries: Iterable[Buffer]) -> np.ndarray:
+        del lives.rows[passing:]
+        for value, born, dies in _stored(graph, memory.fresh, temporaries):
+            if value.shape and value in groups.makers:
+                lives.add(Holding("stored", port(value), value.type), born, dies)
+        return np.array(lives.rows, int).reshape(-1, 3)
+
+    ledger.lifetimes = lifetimes(memory.temporaries)
+    ledger.recomputed = lifetimes(p for each in memory.temporaries for p in without_idling(each))
     for value in graph.arguments:  # something has to put an argument there
         if value.shape:
             size = value.type.bytes(layouts[value], {})
             ledger.light[port(value).track] += size / chip.memory_bandwidth / 8
     ledger.holdings = list(lives.numbers)
-    ledger.lifetimes = np.array(lives.rows, int).reshape(-1, 3)
     return ledger
 
 
@@ -162,12 +171,14 @@ def _touched(op: Op, family: str) -> tuple[int, ...]:
     return (1, 1) if op.name == "dynamic_update_slice" else ()
 
 
-def _stored(graph: Graph, memory: Memory) -> list[tuple[Value, int, int]]:
+def _stored(
+    graph: Graph, fresh: Iterable[Value], temporaries: Iterable[Buffer]
+) -> list[tuple[Value, int, int]]:
     end = len(graph.ops)
     return [
         *((value, -1, end) for value in graph.arguments),
-        *((value, 0, end) for value in memory.fresh),
-        *((b.value, b.born, b.dies) for b in memory.temporaries if b.bytes),
+        *((value, 0, end) for value in fresh),
+        *((b.value, b.born, b.dies) for b in temporaries if b.bytes),
     ]
 
 

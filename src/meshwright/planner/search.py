@@ -5,7 +5,8 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +17,18 @@ from meshwright.hardware.target import Target
 from meshwright.model.layout import Layout, whole
 from meshwright.planner.costing import Costing, Limits
 from meshwright.planner.forms import Way
-from meshwright.planner.ledger import Ledger, ledger_of
+from meshwright.planner.ledger import Ledger
 from meshwright.planner.meshes import meshes
 from meshwright.planner.problem import Problem
-from meshwright.planner.solving import quick_bound, solve
+from meshwright.planner.solving import solve
 from meshwright.planner.subject import Subject
 from meshwright.rules.placement import Placement
 from meshwright.rules.rule import Rule
 
 #: A later mesh, which is no simpler, must be this much faster to be chosen.
 MARGIN = 0.005
+#: A mesh that is bound to lose by this much is not worth a figure of its own.
+_FAR_BEHIND = 0.02
 #: Three axes make a problem about this much larger than two, and get this many columns in all.
 _GROWTH, _THREE_AXIS_COLUMNS = 20, 900_000
 _MOST_TIGHTENINGS = 5
@@ -44,7 +47,7 @@ class Arrangement:
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """One mesh's best `seconds`, with its local and communicating parts, and a `bound` below it.
+    """One mesh's best `seconds`, with the `local` work in it, and a `bound` below it.
 
     All are infinite where nothing was found to fit. Only a leader at its time is `arranged`.
     """
@@ -67,19 +70,20 @@ class Search:
     target: Target
     sizes: dict[str, int] | None
     limits: Limits
-    recompute: bool
     deadline: float
     progress: Callable[[str], None]
+    ledger: Ledger
+    #: Kept for the searches of one target under other limits.
+    costings: dict[Any, Costing] = field(default_factory=dict)
 
-    def ledger(self) -> Ledger:
-        subject, chip = self.subject, self.target.chip
-        return ledger_of(
-            subject.graph, subject.rules, subject.groups, chip, recompute=self.recompute
-        )
+    def costing(self, sizes: dict[str, int]) -> Costing:
+        if (key := tuple(sizes.items())) not in self.costings:
+            self.costings[key] = Costing(self.ledger, self.target, sizes)
+        return self.costings[key]
 
     def trials(self) -> Iterator[Trial]:
         """One for each mesh. The last that is arranged is the best."""
-        ledger, cutoff, columns = self.ledger(), math.inf, 1
+        cutoff, columns = math.inf, 1
         for axes in (0,) if self.sizes else (1, 2, 3):
             shapes = [self.sizes] if self.sizes else meshes(self.target, axes)
             if axes == 3:
@@ -90,11 +94,14 @@ class Search:
                     yield Trial(sizes, tried=False)
                     continue
                 self.progress(f"planning {self.subject.name} on the mesh {sizes}")
-                costings.append(Costing(ledger, self.target, sizes))
+                costings.append(self.costing(sizes))
                 columns = max(columns, costings[-1].blocks.size)
             if costings[1:]:  # the sooner the best is met, the less the others need solving
-                costings.sort(key=lambda each: quick_bound(each.problem(Limits()), cutoff))
+                costings.sort(key=lambda each: each.bound)
             for costing in costings:
+                if cutoff < math.inf and costing.bound >= cutoff / (1 - _FAR_BEHIND):
+                    yield Trial(dict(costing.sizes), costing.bound)
+                    continue
                 trial = self._trial(costing, cutoff)
                 if trial.arranged:
                     cutoff = trial.seconds * (1 - MARGIN)
@@ -109,7 +116,7 @@ class Search:
             bound = solution.bound if bound is None else bound
             if solution.labels is None:
                 break
-            peak = float(costing.levels(solution.labels).max())
+            peak = float(costing.levels(solution.labels, self.limits).max())
             local = costing.blocks.value(costing.local, solution.labels)
             trial = Trial(sizes, bound, solution.value, local, peak, limited=bool(problem.rows[1:]))
             if solution.value >= cutoff:
@@ -130,13 +137,13 @@ class Search:
         tie_break = timed.cost / (timed.judge(labels) or 1.0)
         held, best = np.zeros(costing.blocks.size), labels
         for _ in range(_MOST_TIGHTENINGS):  # each round weighs the last one's fullest moment too
-            levels = costing.levels(labels)
-            held += costing.held_at(int(levels.argmax()))
+            levels = costing.levels(labels, self.limits)
+            held += costing.held_at(int(levels.argmax()), self.limits)
             cost = held + tie_break * levels.max() * 1e-7
             labels = solve(Problem(costing.blocks, cost), deadline=self.deadline).labels
             assert labels is not None
-            best = min(best, labels, key=lambda each: costing.levels(each).max())
-            if costing.levels(labels).argmax() == levels.argmax():
+            best = min(best, labels, key=lambda each: costing.levels(each, self.limits).max())
+            if costing.levels(labels, self.limits).argmax() == levels.argmax():
                 break
         arranged, local = self.arrange(costing, best), costing.blocks.value(costing.local, best)
         peak = arranged.memory.peak_bytes
@@ -158,7 +165,7 @@ class Search:
 
         chosen = {op: at_full_size(way, rules[op]) for op, way in ways.items()}
         steps = partition(graph, rules, layouts, scatters=costing.routes.scatters, chosen=chosen)
-        memory = memory_of(graph, steps, layouts, recompute=self.recompute)
+        memory = memory_of(graph, steps, layouts, recompute=self.limits.recompute)
         return Arrangement(graph, ways, layouts, steps, memory)
 
 

@@ -11,7 +11,6 @@ from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import format_type
 from meshwright.model.source import Source
 from meshwright.model.units import format_bytes
-from meshwright.planner.costing import Costing
 from meshwright.planner.plan import NoFit
 from meshwright.planner.search import Arrangement, Search, Trial
 from meshwright.planner.state import keys_of
@@ -22,9 +21,9 @@ _FRESH = "results that replace no donated argument"
 
 def tightest(search: Search, trials: list[Trial]) -> Trial:
     """The layout that needs the least memory, on any of the meshes that were tried."""
-    ledger, found = search.ledger(), []
+    found = []
     for trial in trials:
-        found.append(search.tightest(Costing(ledger, search.target, trial.sizes)))
+        found.append(search.tightest(search.costing(trial.sizes)))
         if time.monotonic() >= search.deadline:
             break
     return min(found, key=lambda each: each.peak)
@@ -85,7 +84,7 @@ def _smallest_target(search: Search) -> tuple[Target | None, Target | None]:
     for target in () if search.sizes else _larger(search.target):
         if time.monotonic() >= search.deadline:
             break
-        larger = dataclasses.replace(search, target=target)
+        larger = dataclasses.replace(search, target=target, costings={})
         if any(trial.arranged for trial in larger.trials()):
             return target, largest
         largest = target

@@ -14,11 +14,11 @@ from meshwright.planner.bounds import Messages
 from meshwright.planner.highs import Program
 from meshwright.planner.problem import Problem
 
-#: A problem with no more columns than this is solved whole, and exactly.
-_SMALL = 2500
+#: A problem with no more nodes and columns than this is solved whole, and exactly.
+_FEW, _SMALL = 16, 8000
 #: Otherwise, this is near enough to the bound, and HiGHS is given about this many columns.
 _TOLERANCE, _COLUMNS = 2e-3, 6000
-_MOST_ROUNDS = 12
+_MOST_ROUNDS, _QUICK_SWEEPS = 12, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,15 +40,16 @@ def solve(problem: Problem, cutoff: float = math.inf, deadline: float = math.inf
     return Solution(solver.labels, float(solver.value), float(min(solver.bound, solver.value)))
 
 
-def quick_bound(problem: Problem, cutoff: float) -> float:
-    """A bound that ignores the rows, and is not raised past `cutoff`."""
-    return Messages(problem.blocks).bound(problem.cost, cutoff)
+def quick_bound(problem: Problem) -> float:
+    """A bound that ignores the rows."""
+    return Messages(problem.blocks).bound(problem.cost, math.inf, sweeps=_QUICK_SWEEPS)
 
 
 class _Solver:
     def __init__(self, problem: Problem, cutoff: float, deadline: float) -> None:
         self.problem, self.cutoff, self.deadline = problem, cutoff, deadline
-        self.messages, self.small = Messages(problem.blocks), problem.blocks.size <= _SMALL
+        self.messages = Messages(problem.blocks)
+        self.small = len(problem.blocks.labels) <= _FEW and problem.blocks.size <= _SMALL
         self.tolerance = 1e-7 if self.small else _TOLERANCE
         self.labels: np.ndarray | None = None
         self.value, self.bound = math.inf, 0.0

@@ -1,6 +1,7 @@
 """Which result is the new value of which argument."""
 
-import os
+import itertools
+import operator
 import re
 from collections.abc import Sequence
 
@@ -31,7 +32,7 @@ def updates(graph: Graph, rules: Rules, result_paths: Sequence[str]) -> dict[int
             for value in () if index in found else parents if related else left:
                 same_type = value.type.dtype == result.type.dtype
                 if value.shape == result.shape and (same_type or (related and value in donated)):
-                    common = len(os.path.commonprefix([own, keys[value]]))
+                    common = sum(itertools.takewhile(bool, map(operator.eq, own, keys[value])))
                     rank = -common, value not in donated, len(parents) * related
                     pairs.append((rank, index, positions[value]))
         for _, index, position in sorted(pairs):
