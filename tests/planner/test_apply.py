@@ -188,6 +188,12 @@ def test_bare_specs_use_the_current_mesh():
     assert run(plan, step, normal(16, 8)).sharding.spec == P("b", "a")
 
 
+def test_a_mesh_that_the_caller_left_set_is_no_obstacle(plan):
+    with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+        _, loss = plan.jit(train)(*train_args())
+    np.testing.assert_allclose(loss, train(*train_args())[1], rtol=1e-5)
+
+
 def test_the_programs_own_mesh_moves_to_the_devices_given():
     args, backwards = (normal(2, 16, 32), normal(32, 16)), jax.devices()[::-1]
     mesh = jax.sharding.Mesh(np.reshape(backwards, (4, 2)), tuple(GRID))

@@ -42,7 +42,9 @@ def planned(plan: Plan, fn: Callable[..., Any], mesh: Any) -> Any:
                     f"{plan.mesh_shape}",
                     "move the arguments with plan.device_put(args), outside any jax.set_mesh",
                 )
-        results = rewriting.run(trace.signature.jaxpr, edits_of(plan, graph, mesh), mesh, leaves)
+        edits = edits_of(plan, graph, mesh)
+        with unplaced.current_mesh(None):  # under an Explicit one, a constraint is an assertion
+            results = rewriting.run(trace.signature.jaxpr, edits, mesh, leaves)
         return jax.tree.unflatten(trace.result_tree, results)
 
     return with_body(fn, body)
