@@ -6,7 +6,7 @@ from meshwright.checker.memory import memory_of
 from meshwright.planner.costing import Limits
 from meshwright.planner.search import Search, Trial, winner
 
-#: Estimates of the peak are off by about this much on a TPU. Arguments leave more room, for the
+#: A TPU's peak can be a fifth above the estimate. Arguments leave more room, for the
 #: next batch and for a checkpoint being read.
 _PEAK_SHARE, _ARGUMENT_SHARE = 0.85, 0.75
 #: Counting on the compiler to recompute is a risk, so it has to save this much.
