@@ -86,6 +86,15 @@ def test_small_and_odd_faults_are_differences(wrong):
         mw.verify(wrong, lambda x: x)(jax.device_put(normal(8), on("a")))
 
 
+def test_the_drift_of_a_long_sum_is_no_difference():
+    # Adding equal terms one by one rounds the same way each time, and nudged inputs hide that.
+    def one_by_one(x):
+        return lax.scan(lambda total, term: (total + term, ()), 0.0, x)[0]
+
+    x = jax.device_put(jnp.full(8192, 0.1), on("a"))
+    assert mw.verify(jnp.sum, one_by_one)(x).results[0].error > 0.02
+
+
 def test_one_slight_stray_in_a_large_array_is_no_difference_but_a_gross_one_is():
     x = jax.device_put(normal(4096), on("a"))
     assert mw.verify(lambda x: x.at[7].add(1e-3), lambda x: x)(x)

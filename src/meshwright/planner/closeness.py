@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 #: Sums in another order may differ by this many roundings of the largest element, up to a share.
-_ROUNDINGS, _LARGEST_SHARE = 200, 0.02
+_ROUNDINGS, _LARGEST_SHARE = 2000, 0.02
 #: Or by this many times what the result moves when the inputs move by one rounding.
 _SENSITIVITY = 8
 #: Adam divides a gradient by its own size, so the odd element near zero strays much further.
