@@ -101,9 +101,7 @@ class _Builder:
         if sharding is None:
             return None
         self.meet(sharding.mesh)
-        parts = enumerate(sharding.spec.partitions)
-        loose = frozenset(dim for dim, part in parts if part is PartitionSpec.UNCONSTRAINED)
-        return Pin(layout_of(sharding.spec, len(value.shape)), loose)
+        return Pin.of(sharding.spec, len(value.shape))
 
     def emit(
         self,

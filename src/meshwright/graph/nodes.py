@@ -18,9 +18,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jax.sharding import PartitionSpec
+
 from meshwright._jax.jaxprs import Slot
 from meshwright.model.collective import Phase
-from meshwright.model.layout import Axes, AxisSizes, Layout, local_shape
+from meshwright.model.layout import Axes, AxisSizes, Layout, layout_of, local_shape
 from meshwright.model.source import Source
 
 
@@ -89,6 +91,12 @@ class Pin:
 
     layout: Layout
     open_dims: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, spec: PartitionSpec, rank: int) -> "Pin":
+        parts = enumerate(spec.partitions)
+        loose = frozenset(dim for dim, part in parts if part is PartitionSpec.UNCONSTRAINED)
+        return cls(layout_of(spec, rank), loose)
 
 
 @dataclass(eq=False, slots=True)
@@ -172,6 +180,11 @@ class Graph:
         for mesh in self.meshes:
             sizes |= {axis: size for axis, size in mesh.items() if axis not in sizes}
         return sizes
+
+    @property
+    def outermost(self) -> Region:
+        """The region of the program itself."""
+        return list(self.ops[0].region.enclosing())[-1] if self.ops else Region("program")
 
     def users(self) -> dict[Value, list[Op]]:
         found: dict[Value, list[Op]] = {}

@@ -23,7 +23,7 @@ def fold(groups: Groups) -> dict[Op, int]:
     contacts: dict[Op, list[tuple[Hashable, Op]]] = {op: [] for op in choosers}
     for op, form in groups.forms.items():
         for slot, value in enumerate(op.operands):
-            if value.shape and value in groups.makers and value not in groups.free:
+            if groups.is_placed(value):
                 maker = groups.makers[value][0]
                 if roots[maker] is not roots[op]:
                     link = op.name, form, slot, maker.name

@@ -40,6 +40,10 @@ class Groups:
     free: set[Value] = field(default_factory=set)
     hubs: set[Op] = field(default_factory=set)
 
+    def is_placed(self, value: Value) -> bool:
+        """Whether a value is an array with a layout of its own, which a user may have to change."""
+        return bool(value.shape) and value in self.makers and value not in self.free
+
     def leaders_first(self) -> list[Op]:
         """The operations, each after the one that it follows."""
         order: dict[Op, None] = {}
@@ -64,7 +68,7 @@ def group(graph: Graph, rules: Rules, twins: Mapping[Value, Value]) -> Groups:
     """Group the operations of `graph`, and add hubs to it. A result has the layout of its twin."""
     groups, forms = Groups(free=made_on_the_spot(graph, rules)), Forms()
     twins = {**twins, **{value: tie[0] for tie in graph.ties for value in tie[1:]}}
-    top = next((list(op.region.enclosing())[-1] for op in graph.ops), Region("program"))
+    top = graph.outermost
     arguments = [Op("argument", [], [value], {}, top, None) for value in graph.arguments]
     #: For a value whose group has chosen: how many of its dimensions may be split, and how late.
     settled: dict[Value, tuple[int, int]] = {}
@@ -123,8 +127,7 @@ def _add_hubs(graph: Graph, rules: Rules, groups: Groups, forms: Forms) -> None:
     away: dict[tuple[Value, Region], list[tuple[Op, int]]] = {}
     for op in graph.ops:
         for slot, value in enumerate(op.operands):
-            arrives = value.shape and value in groups.makers and value not in groups.free
-            if arrives and roots[groups.makers[value][0]] is not roots[op]:
+            if groups.is_placed(value) and roots[groups.makers[value][0]] is not roots[op]:
                 away.setdefault((value, op.region), []).append((op, slot))
     before: dict[Op, list[Op]] = {}
     for (value, region), uses in away.items():

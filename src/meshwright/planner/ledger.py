@@ -122,7 +122,7 @@ def ledger_of(graph: Graph, rules: Rules, groups: Groups, chip: Chip) -> Ledger:
             result = op.results[0]
             lives.add(Holding("partial", port(result), result.type), index, index)
         for slot, value in enumerate(op.operands):
-            if value.shape and value in groups.makers and value not in groups.free:
+            if groups.is_placed(value):
                 transfer = Transfer(port(value), Port(track, slot), value.type)
                 ledger.transfers[transfer, can_hide(value, op)] += weight
                 passes_on = rule.family == "view" and op.results and op.name != "loop_next"

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshwright.graph.nodes import Pin, Value
 from meshwright.model.errors import MeshwrightError
-from meshwright.model.layout import AxisSizes, axes_in, format_spec, layout_of, ways
+from meshwright.model.layout import AxisSizes, axes_in, format_spec, ways
 from meshwright.model.spelling import did_you_mean
 from meshwright.planner.state import keys_of
 
@@ -49,9 +49,7 @@ def pin_arguments(arguments: Sequence[Value], pins: Mapping[str, Any]) -> None:
                 f"{spec} has more dimensions than {value.path}, {value.type.text}",
                 "pin it with a shorter spec, or narrow the path",
             )
-        parts = enumerate(spec.partitions)
-        loose = frozenset(dim for dim, part in parts if part is PartitionSpec.UNCONSTRAINED)
-        value.pin = Pin(layout_of(spec, len(value.shape)), loose)
+        value.pin = Pin.of(spec, len(value.shape))
 
 
 def require_fit(arguments: Sequence[Value], sizes: AxisSizes | None) -> None:

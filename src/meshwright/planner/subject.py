@@ -9,7 +9,7 @@ from meshwright._jax import jaxprs, unplaced
 from meshwright._jax.stages import Program
 from meshwright.checker.failures import cannot_trace
 from meshwright.graph.flatten import flatten
-from meshwright.graph.nodes import Graph, Op, Pin, Region, Value
+from meshwright.graph.nodes import Graph, Op, Pin, Value
 from meshwright.graph.simplify import simplified
 from meshwright.model.errors import MeshwrightError
 from meshwright.model.layout import AxisSizes, layout_of
@@ -45,7 +45,7 @@ def traced(program: Program, sizes: AxisSizes | None) -> tuple[unplaced.Unplaced
     except Exception as error:
         raise cannot_trace(program.name, error) from error
     graph = flatten(trace.signature, region_inputs=True)
-    top = next((list(op.region.enclosing())[-1] for op in graph.ops), Region("program"))
+    top = graph.outermost
     for position, value in enumerate(graph.results):  # each may leave in a layout of its own
         result = graph.results[position] = Value(value.type)
         source = value.producer.source if value.producer else None
